@@ -1,0 +1,73 @@
+"""See and set PyTorch's kernel-wide state, and find out why a model does not learn.
+
+    %load_ext ipy_torchenv
+    %torch_device auto
+    %check_graph loss
+
+Each magic calls one of the functions below, which also work in scripts and tests.
+Importing this package imports no torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from ipy_torchenv.api.inspection import check, explain, params
+    from ipy_torchenv.api.results import Environment, Explanation, Placement, Report
+    from ipy_torchenv.api.settings import env, nograd, reset_env, set_device, set_env, using
+    from ipy_torchenv.core.errors import CheckFailed, TorchEnvError
+    from ipy_torchenv.core.findings import Finding, Location
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckFailed",
+    "Environment",
+    "Explanation",
+    "Finding",
+    "Location",
+    "Placement",
+    "Report",
+    "TorchEnvError",
+    "check",
+    "env",
+    "explain",
+    "nograd",
+    "params",
+    "reset_env",
+    "set_device",
+    "set_env",
+    "using",
+]
+
+_PUBLIC_MODULES = ("core.errors", "core.findings", "api.results", "api.settings", "api.inspection")
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `%load_ext` pays for none of it.
+    if name in __all__:
+        for path in _PUBLIC_MODULES:
+            module = import_module(f"{__name__}.{path}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from ipy_torchenv.shell import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from ipy_torchenv.shell import extension
+
+    extension.unload()

@@ -1,0 +1,1 @@
+"""The public functions, which the magics call and scripts can too."""

@@ -1,0 +1,43 @@
+"""The result objects: plain data that knows how to show itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ipy_torchenv.core.environment import EnvironmentData
+from ipy_torchenv.core.findings import ExplanationData, ReportData
+from ipy_torchenv.core.placement import PlacementData
+from ipy_torchenv.render import environment, explanation, placement, report
+
+
+class _Shown:
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+
+class Environment(_Shown, EnvironmentData):
+    """torch's global state. `environment["device"]` gives one value."""
+
+    __repr__ = environment.text
+    _repr_html_ = environment.html
+
+
+class Report(_Shown, ReportData):
+    """The findings of a check."""
+
+    __repr__ = report.text
+    _repr_html_ = report.html
+
+
+class Placement(_Shown, PlacementData):
+    """Where parameters, buffers and optimizer state are."""
+
+    __repr__ = placement.text
+    _repr_html_ = placement.html
+
+
+class Explanation(_Shown, ExplanationData):
+    """What a rule detects, with a bad and a good example."""
+
+    __repr__ = explanation.text
+    _repr_html_ = explanation.html

@@ -1,0 +1,1 @@
+"""The plain types that the other packages pass around. Imports none of them, and no torch."""

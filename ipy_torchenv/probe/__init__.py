@@ -1,0 +1,1 @@
+"""Read-only looks at live objects, which come out as plain facts."""

@@ -1,0 +1,1 @@
+"""All that knows IPython: magics, completion and cell hooks."""
