@@ -10,7 +10,7 @@ from ipy_torchenv.api import notebook
 from ipy_torchenv.api.results import Environment
 from ipy_torchenv.core.device_names import preferences
 from ipy_torchenv.core.environment import Setting
-from ipy_torchenv.core.keys import KEYS, spelled
+from ipy_torchenv.core.keys import RESET, spelled
 from ipy_torchenv.state.torch_import import require_torch
 
 if TYPE_CHECKING:
@@ -30,12 +30,13 @@ def set_env(**values: object) -> Environment:
     from ipy_torchenv.state import changes
 
     changes.apply(prepared)
+    notes += [_INFERENCE_NOTE] * (prepared.get("grad") == "inference")
     return _environment(notes, rewritten=prepared.keys() & {"seed"})
 
 
 def reset_env(**values: object) -> Environment:
     """Return every key but the seed, and those given here, to torch's default."""
-    return set_env(**{**defaults(), **values})
+    return set_env(**{**RESET, **values})
 
 
 def set_device(*preferred: str | int | torch.device) -> Environment:
@@ -62,18 +63,12 @@ def using(**values: object) -> Iterator[Environment]:
         yield _environment(notes)
 
 
-def defaults() -> dict[str, str]:
-    # Reseeding would take away the reproducibility that the user asked for.
-    return {key: KEYS[key].default for key in KEYS if key != "seed"}
-
-
 def _prepare(values: Mapping[str, object]) -> tuple[dict[str, str], list[str]]:
     request = {key: spelled(key, value) for key, value in values.items()}
     require_torch(for_mps=any(name.startswith("mps") for name in preferences(request.get("device", ""))))
     from ipy_torchenv.state import changes
 
-    prepared, notes = changes.prepare(request)
-    return prepared, notes + [_INFERENCE_NOTE] * (prepared.get("grad") == "inference")
+    return changes.prepare(request)
 
 
 def _environment(notes: Iterable[str] = (), rewritten: Iterable[str] = ()) -> Environment:

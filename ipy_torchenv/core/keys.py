@@ -43,6 +43,9 @@ KEYS: Mapping[str, Key] = {
     "anomaly": Key("off", ("off", "on"), _switch("on", "off")),
 }
 
+# Reseeding would take away the reproducibility that the user asked for.
+RESET: Mapping[str, str] = {key: KEYS[key].default for key in KEYS if key != "seed"}
+
 _SEEDS = range(-(2**63), 2**64)
 
 

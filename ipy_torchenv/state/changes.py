@@ -32,7 +32,7 @@ def prepare(request: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     """Settle the device and refuse what cannot work together. Returns the values to write, and notes."""
     values, notes = dict(request), []
     if "device" in values:
-        values["device"], notes = devices.choose(values["device"])
+        values["device"] = devices.choose(values["device"])
     after = read_all() | values
     kind = after["device"].partition(":")[0]
     if kind == "mps" and after["dtype"] == "float64" and values.keys() & {"device", "dtype"}:

@@ -34,8 +34,8 @@ def available() -> list[str]:
     return [*(kind if kind == "mps" else f"{kind}:{index}" for kind, n in found for index in range(n)), "cpu", "meta"]
 
 
-def choose(text: str) -> tuple[str, list[str]]:
-    """The first usable device of a preference list, and notes on the choice."""
+def choose(text: str) -> str:
+    """The first usable device of a preference list."""
     wanted = preferences(text)
     if not wanted:
         raise TorchEnvError(f"no device given; available: {', '.join(available())}")
@@ -45,7 +45,7 @@ def choose(text: str) -> tuple[str, list[str]]:
         wanted = wanted[: wanted.index("auto")] + override
         notes = [f"`auto` is {OVERRIDE}={os.environ[OVERRIDE]}"]
     try:
-        return _first_usable(wanted), notes
+        return _first_usable(wanted)
     except TorchEnvError as error:
         raise TorchEnvError(": ".join([*notes, str(error)])) from None
 

@@ -1,0 +1,226 @@
+"""What was seen of the live objects. Holds none of them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+Kind = TypeVar("Kind", bound="Thing")
+
+
+def index_step(key: str | int) -> str:
+    return f"[{json.dumps(key, ensure_ascii=False)}]"
+
+
+@dataclass(eq=False, repr=False)
+class Thing:
+    """An object. Its members are keyed by what one types to reach them: `.fc`, `[0]`, `["age"]`."""
+
+    type_name: str
+    members: dict[str, Thing] = field(default_factory=dict)
+    is_container: bool = False
+    user_defined: bool = False
+    name: str = ""  # empty if only an optimizer or a graph still holds it
+    parent: Thing | None = None  # what it is named after; None for a variable
+    local: bool = False  # named in a frame of the last error, not in the notebook
+
+    def lineage(self) -> Iterator[Thing]:
+        thing: Thing | None = self
+        while thing is not None:
+            yield thing
+            thing = thing.parent
+
+    def within(self) -> Iterator[Thing]:
+        """Itself and everything that it holds, each once."""
+        queue: list[Thing] = [self]
+        seen = {self}
+        for thing in queue:
+            yield thing
+            fresh = [member for member in dict.fromkeys(thing.members.values()) if member not in seen]
+            seen.update(fresh)
+            queue += fresh
+
+    def contents(self, kind: type[Kind]) -> list[Kind]:
+        """Itself if it is of this kind, or else those in the containers and plain objects below it."""
+        found: list[Kind] = []
+        queue: list[Thing] = [self]
+        seen = {self}
+        for thing in queue:
+            if isinstance(thing, kind):
+                found.append(thing)
+            elif type(thing) is Thing and (thing.is_container or thing.user_defined):
+                fresh = [member for member in dict.fromkeys(thing.members.values()) if member not in seen]
+                seen.update(fresh)
+                queue += fresh
+        return found
+
+
+class Overwritten(NamedTuple):
+    """A tensor that a graph saved and that has been changed in place since."""
+
+    saved_by: str
+    shape: tuple[int, ...] | None
+    tensor: Tensor | None  # the object that shares its memory, if one was found
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    reach: int  # the bits of the leaves that backward would reach
+    freed: bool = False
+    overwritten: Overwritten | None = None
+    holds_saved: bool = False  # some of it has not been through backward
+    hidden: str = ""  # why part of it could not be examined
+    # Measured only for a tensor that the user asked about.
+    nodes: int = 0
+    devices: tuple[str, ...] = ()
+    saved_bytes: int | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Tensor(Thing):
+    device: str = ""
+    dtype: str = ""
+    shape: tuple[int, ...] | None = None
+    elements: int = 0
+    nbytes: int = 0
+    requires_grad: bool = False
+    is_leaf: bool = True
+    is_parameter: bool = False
+    has_grad: bool = False
+    retains_grad: bool = False
+    bit: int = 0  # a trainable leaf's place in the sets that are held as integers
+    graph: Graph | None = None
+
+    @property
+    def trainable(self) -> bool:
+        return self.requires_grad and self.is_leaf
+
+
+class Code(NamedTuple):
+    """A place in Python source."""
+
+    file: str
+    text: str
+    line: int
+
+
+@dataclass(eq=False, repr=False)
+class Module(Thing):
+    initialised: bool = True
+    training: bool = True
+    parameters: dict[str, Tensor] = field(default_factory=dict)
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    children: dict[str, Module] = field(default_factory=dict)
+    plain: dict[str, Thing] = field(default_factory=dict)  # attributes that torch knows nothing of
+    methods: dict[str, Code] = field(default_factory=dict)  # those of the user's own
+
+    @cached_property
+    def tree(self) -> list[Module]:
+        modules, seen = [self], {self}
+        for module in modules:
+            fresh = [child for child in dict.fromkeys(module.children.values()) if child not in seen]
+            seen.update(fresh)
+            modules += fresh
+        return modules
+
+    @cached_property
+    def all_parameters(self) -> list[Tensor]:
+        return list(dict.fromkeys(tensor for module in self.tree for tensor in module.parameters.values()))
+
+    @cached_property
+    def all_tensors(self) -> list[Tensor]:
+        buffers = (tensor for module in self.tree for tensor in module.buffers.values())
+        return list(dict.fromkeys([*self.all_parameters, *buffers]))
+
+    @cached_property
+    def bits(self) -> int:
+        return bits_of(self.all_parameters)
+
+
+@dataclass(eq=False, repr=False)
+class Optimizer(Thing):
+    parameters: list[Tensor] = field(default_factory=list)
+    state: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
+
+    @cached_property
+    def bits(self) -> int:
+        return bits_of(self.parameters)
+
+    def left_behind(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter with state of its own on another device. Step counters belong on the CPU."""
+        pairs = ((parameter, tensor) for parameter, state in self.state.items() for tensor in state.values())
+        return [(parameter, tensor) for parameter, tensor in pairs if tensor.shape and tensor.device != parameter.device]
+
+
+@dataclass(eq=False, repr=False)
+class Frame:
+    code: Code
+    function: str
+    user_defined: bool
+    variables: dict[str, Thing] = field(default_factory=dict)
+    operands: dict[str, Thing] = field(default_factory=dict)  # what the failing expression names, by its text
+
+
+@dataclass(eq=False, repr=False)
+class Raised:
+    type_name: str
+    message: str
+    frames: list[Frame]  # from the outside in
+
+    @property
+    def user_frames(self) -> list[Frame]:
+        return [frame for frame in self.frames if frame.user_defined]
+
+
+@dataclass(eq=False, repr=False)
+class Facts:
+    variables: dict[str, Thing]
+    asked: dict[str, Thing]  # the expressions given to the check
+    things: list[Thing]
+    leaves: list[Tensor]  # in the order of their bits
+    error: Raised | None = None
+    skipped: list[str] = field(default_factory=list)
+
+    def of(self, kind: type[Kind]) -> list[Kind]:
+        return [thing for thing in self.things if isinstance(thing, kind) and thing.name]
+
+    @cached_property
+    def models(self) -> list[Module]:
+        """The modules that are not part of another."""
+        modules = self.of(Module)
+        inner = {child for module in modules for child in module.children.values()}
+        inner |= {hidden for module in modules for hidden in hidden_in(module) if hidden.parent is not None}
+        roots = [module for module in modules if module not in inner]
+        covered = {module for root in roots for module in root.tree}
+        for module in modules:  # those in a cycle have no outermost one
+            if module.parent is None and module not in covered:
+                roots.append(module)
+                covered.update(module.tree)
+        return roots
+
+    @cached_property
+    def optimised(self) -> int:
+        return union(optimizer.bits for optimizer in self.of(Optimizer))
+
+    def leaves_in(self, bits: int) -> list[Tensor]:
+        return [leaf for leaf, digit in zip(self.leaves, reversed(f"{bits:b}"), strict=False) if digit == "1"]
+
+
+def hidden_in(module: Module) -> list[Module]:
+    """The modules that are named after one of its plain attributes."""
+    held = (inner for attribute in module.plain.values() for inner in attribute.contents(Module))
+    return [inner for inner in held if inner is not module and module in inner.lineage()]
+
+
+def union(sets: Iterable[int]) -> int:
+    total = 0
+    for bits in sets:
+        total |= bits
+    return total
+
+
+def bits_of(tensors: Iterable[Tensor]) -> int:
+    return union(tensor.bit for tensor in tensors)

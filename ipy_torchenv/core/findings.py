@@ -1,0 +1,97 @@
+"""What a check reports."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "hint"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "hint")
+MOST_SUBJECTS = 5
+
+
+@dataclass(frozen=True)
+class Location:
+    """The line to change, numbered as the editor shows it."""
+
+    cell: int | None
+    line: int
+    source: str
+    file: str | None = None
+
+    def __str__(self) -> str:
+        where = self.file or ("a cell outside the history" if self.cell is None else f"In [{self.cell}]")
+        return f"{where}, line {self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    subjects: tuple[str, ...]
+    message: str
+    fix: str
+    location: Location | None = None
+    detail: str = ""  # the evidence, or the consequence
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"subjects": list(self.subjects)}
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How many of an owner's trainable parameters a graph leads to."""
+
+    owner: str
+    reached: int
+    trainable: int
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    name: str
+    description: str
+    backward: Literal["ready", "freed", "overwritten", "unknown", "leaf", "no graph"]
+    nodes: int = 0
+    parameters: int = 0
+    owners: tuple[Reach, ...] = ()
+    devices: tuple[str, ...] = ()
+    saved_bytes: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"owners": [asdict(owner) for owner in self.owners], "devices": list(self.devices)}
+
+
+@dataclass(frozen=True, repr=False)
+class ReportData:
+    findings: tuple[Finding, ...] = ()
+    tensors: tuple[TensorSummary, ...] = ()
+    checked: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    unexplained: str | None = None  # the error just raised, if no rule knows its cause
+
+    @property
+    def ok(self) -> bool:
+        """True unless there is a warning or an error."""
+        return all(finding.severity == "hint" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "findings": [finding.to_dict() for finding in self.findings],
+            "tensors": [tensor.to_dict() for tensor in self.tensors],
+            "checked": list(self.checked),
+            "skipped": list(self.skipped),
+            "unexplained": self.unexplained,
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class ExplanationData:
+    rule: str
+    summary: str
+    text: str
+    bad: str
+    good: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,84 @@
+"""Reads objects and their classes without running a property, `__getattr__` or `__class__`."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+from collections.abc import Mapping
+from functools import cached_property
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+from ipy_torchenv.core.facts import Code
+from ipy_torchenv.core.user_code import is_user_module
+
+
+def _of_type(cls: type, name: str) -> Any:
+    return type.__dict__[name].__get__(cls)
+
+
+class ClassView:
+    def __init__(self, cls: type) -> None:
+        self.name: str = _of_type(cls, "__name__")
+        self.module = _module_of(cls)
+        self.user_defined = is_user_module(self.module)
+        self._bases: tuple[type, ...] = _of_type(cls, "__mro__")
+
+    def attributes(self, instance: object) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, descriptor in self._storage.items():
+            with contextlib.suppress(AttributeError, TypeError):  # an empty slot
+                value = descriptor.__get__(instance)
+                if name != "__dict__":
+                    found[name] = value
+                elif issubclass(type(value), dict):
+                    found.update((key, item) for key, item in list(dict.items(value)) if type(key) is str)
+        return found
+
+    @cached_property
+    def class_attributes(self) -> Mapping[str, Any]:
+        """What the user's own classes among its bases define."""
+        own = [base for base in reversed(self._bases) if is_user_module(_module_of(base))]
+        return {name: value for base in own for name, value in _of_type(base, "__dict__").items()}
+
+    @cached_property
+    def methods(self) -> dict[str, Code]:
+        functions = {name: value for name, value in self.class_attributes.items() if type(value) is FunctionType}
+        codes = {name: unwrapped_code(function) for name, function in functions.items()}
+        return {name: place(code, code.co_firstlineno) for name, code in codes.items()}
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        """Those of a named tuple."""
+        declared = (_of_type(base, "__dict__").get("_fields") for base in self._bases)
+        return next((fields for fields in declared if type(fields) is tuple), ())
+
+    @cached_property
+    def _storage(self) -> dict[str, Any]:
+        return {
+            name: descriptor
+            for base in reversed(self._bases)
+            for name, descriptor in _of_type(base, "__dict__").items()
+            if (name == "__dict__" and type(descriptor) is GetSetDescriptorType)
+            or (type(descriptor) is MemberDescriptorType and (name == "__dict__" or not name.startswith("__")))
+        }
+
+
+def unwrapped_code(function: FunctionType) -> CodeType:
+    seen = set()
+    while type(inner := vars(function).get("__wrapped__")) is FunctionType and inner not in seen:
+        seen.add(inner)
+        function = inner
+    return function.__code__
+
+
+def place(code: CodeType, line: int) -> Code:
+    return Code(code.co_filename, "".join(linecache.getlines(code.co_filename)), line)
+
+
+def _module_of(cls: type) -> str:
+    try:
+        module = _of_type(cls, "__module__")
+    except AttributeError:
+        return "__main__"
+    return module if type(module) is str else "builtins"

@@ -1,0 +1,89 @@
+"""The last error: its frames, their variables, and the operands of the expression that failed."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+
+import executing
+
+from ipy_torchenv.core.facts import Code, Frame, Raised, Thing, index_step
+from ipy_torchenv.core.user_code import is_user_file, is_user_module
+from ipy_torchenv.probe.classes import place
+from ipy_torchenv.probe.objects import Scanner
+
+MOST_FRAMES = 60  # the innermost; a RecursionError has a thousand
+
+
+def trail(error: BaseException) -> list[Code]:
+    """The lines of the user's own code through which the error passed."""
+    return [place(entry.tb_frame.f_code, entry.tb_lineno) for entry in _entries(error) if _is_users(entry)]
+
+
+def describe(error: BaseException, scanner: Scanner) -> Raised:
+    # `str(error)` could run a `__str__` of the user's.
+    words = [argument for argument in error.args if type(argument) is str]
+    return Raised(type(error).__name__, " ".join(words), [_frame(entry, scanner) for entry in _entries(error)])
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        if _module_name(entry).partition(".")[0] not in ("IPython", "ipy_torchenv"):
+            entries.append(entry)
+        entry = entry.tb_next
+    return entries[-MOST_FRAMES:]
+
+
+def _module_name(entry: TracebackType) -> str:
+    name = entry.tb_frame.f_globals.get("__name__")
+    return name if type(name) is str else "__main__"
+
+
+def _is_users(entry: TracebackType) -> bool:
+    return is_user_module(_module_name(entry)) and is_user_file(entry.tb_frame.f_code.co_filename)
+
+
+def _frame(entry: TracebackType, scanner: Scanner) -> Frame:
+    live = entry.tb_frame
+    frame = Frame(place(live.f_code, entry.tb_lineno), live.f_code.co_name, _is_users(entry))
+    local_values = {} if live.f_locals is live.f_globals else dict(live.f_locals)
+    frame.variables = scanner.scan({name: value for name, value in local_values.items() if name.isidentifier()})
+    for node in _failing(entry, frame.code):
+        names = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)} - local_values.keys()
+        outer = scanner.scan({name: live.f_globals[name] for name in sorted(names) if name in live.f_globals})
+        frame.operands.update(_operands(node, outer | frame.variables))
+    return frame
+
+
+def _failing(entry: TracebackType, code: Code) -> list[ast.AST]:
+    """The expression that raised or, where that is not known, the simple statement on its line."""
+    found = executing.Source.executing(entry)
+    if found.node is not None:
+        return [found.node]
+    statements = [node for node in found.source.statements_at_line(code.line) if not hasattr(node, "body")]
+    return [node.value if isinstance(node, ast.Assign) else node for node in statements]
+
+
+def _operands(node: ast.AST, variables: Mapping[str, Thing]) -> Iterator[tuple[str, Thing]]:
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if thing := _resolved(node, variables):
+            yield ast.unparse(node), thing
+        elif not (isinstance(node, ast.Attribute) and node.attr in ("shape", "size", "device", "dtype")):
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _resolved(node: ast.AST, variables: Mapping[str, Thing]) -> Thing | None:
+    if isinstance(node, ast.Name):
+        return variables.get(node.id)
+    if isinstance(node, ast.Attribute):
+        step = f".{node.attr}"
+    elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str | int):
+        step = index_step(node.slice.value)
+    else:
+        return None
+    holder = _resolved(node.value, variables)
+    return holder and holder.members.get(step)

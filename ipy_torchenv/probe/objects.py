@@ -1,0 +1,197 @@
+"""Finds the tensors, models and optimizers behind some variables, through containers and the user's own objects."""
+
+from __future__ import annotations
+
+import keyword
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing, index_step
+from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe.classes import ClassView
+
+MOST_ITEMS = 20_000  # of one container
+MOST_OBJECTS = 200_000
+MOST_DEPTH = 64
+MOST_LIBRARY_DEPTH = 2  # enough for `loader.dataset.tensors`, and stops short of all that a figure holds
+
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_INERT = (
+    *(str, bytes, bytearray, int, float, complex, range, type, types.NoneType, property, staticmethod, classmethod),
+    *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.GeneratorType),
+    *(types.FrameType, types.TracebackType, BaseException, torch.dtype, torch.device, torch.autograd.graph.Node),
+)
+_INERT_PACKAGES = frozenset(
+    ["IPython", "ipykernel", "ipy_torchenv", "logging", "matplotlib", "numpy", "pandas", "pathlib", "traitlets"]
+)
+_BY_POSITION = (nn.Sequential, nn.ModuleList, nn.ParameterList)
+_BY_KEY = (nn.ModuleDict, nn.ParameterDict)
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.found: dict[int, tuple[object, Thing]] = {}  # holds each object, so that no id is reused meanwhile
+        self.leaves: list[Tensor] = []
+        self.cut_short: dict[Thing, str] = {}
+        self._classes: dict[int, ClassView | None] = {}
+        self._pending: deque[tuple[Any, Thing, ClassView, int, int]] = deque()
+
+    def scan(self, variables: Mapping[str, object]) -> dict[str, Thing]:
+        roots = self._things(variables.items(), 0, 0)
+        while self._pending:
+            self._open(*self._pending.popleft())
+        return roots
+
+    def tensor(self, value: torch.Tensor) -> Tensor:
+        if id(value) not in self.found:
+            view = self._view(type(value))
+            fact = tensors.describe(value, view.name if view else "Tensor")
+            if fact.trainable:
+                fact.bit = 1 << len(self.leaves)
+                self.leaves.append(fact)
+            self.found[id(value)] = value, fact
+        known = self.found[id(value)][1]
+        assert isinstance(known, Tensor)
+        return known
+
+    def _view(self, cls: type) -> ClassView | None:
+        if id(cls) not in self._classes:
+            view = ClassView(cls)
+            inert = any(type.__subclasscheck__(base, cls) for base in _INERT)
+            self._classes[id(cls)] = None if inert or view.module.partition(".")[0] in _INERT_PACKAGES else view
+        return self._classes[id(cls)]
+
+    def _things(self, items: Iterable[tuple[str, object]], depth: int, library_depth: int) -> dict[str, Thing]:
+        things = ((step, self._thing(value, depth, library_depth)) for step, value in items)
+        return {step: thing for step, thing in things if thing is not None}
+
+    def _thing(self, value: Any, depth: int, library_depth: int) -> Thing | None:
+        cls = type(value)
+        if (view := self._view(cls)) is None:
+            return None
+        if id(value) in self.found:
+            return self.found[id(value)][1]
+        if issubclass(cls, torch.Tensor):
+            return self.tensor(value)
+        kind = Module if issubclass(cls, nn.Module) else Optimizer if issubclass(cls, torch.optim.Optimizer) else Thing
+        thing = kind(view.name, is_container=issubclass(cls, _CONTAINERS), user_defined=view.user_defined)
+        if kind is not Thing or view.user_defined:
+            library_depth = 0
+        elif not thing.is_container and cls is not types.SimpleNamespace:
+            library_depth += 1
+        if library_depth > MOST_LIBRARY_DEPTH:
+            return None
+        thing.user_defined |= cls is types.SimpleNamespace
+        self.found[id(value)] = value, thing
+        self._pending.append((value, thing, view, depth + 1, library_depth))
+        return thing
+
+    def _open(self, value: Any, thing: Thing, view: ClassView, depth: int, library_depth: int) -> None:
+        if isinstance(thing, Module):
+            self._open_module(value, thing, view, depth)
+        elif isinstance(thing, Optimizer):
+            self._open_optimizer(thing, view.attributes(value))
+        elif depth > MOST_DEPTH:
+            self.cut_short[thing] = f"what is nested more than {MOST_DEPTH} deep"
+        elif len(self.found) > MOST_OBJECTS:
+            self.cut_short[thing] = f"what lies beyond the first {MOST_OBJECTS:,} objects"
+        else:
+            items = self._items(value, thing, view) if thing.is_container else []
+            attributes = [(f".{name}", item) for name, item in view.attributes(value).items()]
+            thing.members = self._things([*attributes, *items], depth, library_depth)
+
+    def _items(self, value: Any, thing: Thing, view: ClassView) -> list[tuple[str, object]]:
+        base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
+        try:
+            if not any(map(self._view, set(map(type, dict.values(value) if base is dict else base.__iter__(value))))):
+                return []
+            pairs = list(islice(dict.items(value) if base is dict else enumerate(base.__iter__(value)), MOST_ITEMS))
+        except RuntimeError:
+            self.cut_short[thing] = "what another thread was changing"
+            return []
+        if base.__len__(value) > MOST_ITEMS:
+            self.cut_short[thing] = f"all but the first {MOST_ITEMS:,} items"
+        if base is tuple and len(view.fields) == len(pairs):
+            return [(f".{name}", item) for name, (_, item) in zip(view.fields, pairs, strict=True)]
+        return [(_key_step(key, position), item) for position, (key, item) in enumerate(pairs)]
+
+    def _open_module(self, value: nn.Module, module: Module, view: ClassView, depth: int) -> None:
+        attributes = view.attributes(value)
+        tables = torch_private.module_tables(attributes)
+        module.initialised = tables is not None
+        module.training = attributes.get("training") is not False
+        module.methods = view.methods
+        parameters, buffers, children = (
+            self._things(_registered(type(value), table), 0, 0) for table in tables or ({}, {}, {})
+        )
+        module.parameters = {step: thing for step, thing in parameters.items() if isinstance(thing, Tensor)}
+        module.buffers = {step: thing for step, thing in buffers.items() if isinstance(thing, Tensor)}
+        module.children = {step: thing for step, thing in children.items() if isinstance(thing, Module)}
+        shared = {
+            name: item
+            for name, item in view.class_attributes.items()
+            if issubclass(type(item), (nn.Module, torch.Tensor, list))
+        }
+        bookkeeping = torch_private.module_bookkeeping()
+        plain = ((f".{name}", item) for name, item in (shared | attributes).items() if name not in bookkeeping)
+        module.plain = self._things(plain, depth, 0)
+        module.members = {**module.parameters, **module.buffers, **module.children, **module.plain}
+
+    def _open_optimizer(self, optimizer: Optimizer, attributes: dict[str, Any]) -> None:
+        groups = attributes.get("param_groups")
+        for group in groups if type(groups) is list else ():
+            held = _as_dict(group).get("params")
+            optimizer.parameters += map(self.tensor, filter(_is_tensor, held if type(held) is list else ()))
+        for parameter, state in _entries(attributes.get("state")):
+            if _is_tensor(parameter):
+                kept = {key: self.tensor(item) for key, item in _as_dict(state).items() if _is_tensor(item)}
+                optimizer.state[self.tensor(parameter)] = kept
+
+
+def pyro_parameters() -> dict[str, object]:
+    """Pyro's global store, by the call that reads each entry. Empty unless the user has imported Pyro."""
+    module = sys.modules.get("pyro.poutine.runtime")
+    store = vars(module).get("_PYRO_PARAM_STORE") if module else None
+    stored = _as_dict(getattr(store, "_params", None))
+    return {f"pyro.param({index_step(name)[1:-1]})": value for name, value in stored.items()}
+
+
+def _is_tensor(value: object) -> bool:
+    return issubclass(type(value), torch.Tensor)
+
+
+def _entries(table: Any) -> list[tuple[Any, Any]]:
+    return list(dict.items(table)) if issubclass(type(table), dict) else []
+
+
+def _as_dict(table: Any) -> dict[str, Any]:
+    return {key: value for key, value in _entries(table) if type(key) is str}
+
+
+def _key_step(key: object, position: int) -> str:
+    return index_step(key) if type(key) is str or type(key) is int else f"[<key {position}>]"
+
+
+def _registered(owner: type, table: Any) -> list[tuple[str, object]]:
+    is_scripted = not issubclass(type(table), dict) and issubclass(owner, torch.jit.ScriptModule)
+    entries = list(table.items()) if is_scripted else _entries(table)
+    return [(_registered_step(owner, str(name), item), item) for name, item in entries]
+
+
+def _registered_step(owner: type, name: str, item: object) -> str:
+    if name.isdecimal() and issubclass(owner, _BY_POSITION):
+        return f"[{name}]"
+    if issubclass(owner, _BY_KEY):
+        return index_step(name)
+    if name.isidentifier() and not keyword.iskeyword(name):
+        return f".{name}"
+    kind = "parameter" if issubclass(type(item), nn.Parameter) else "buffer" if _is_tensor(item) else "submodule"
+    return f".get_{kind}({index_step(name)[1:-1]})"

@@ -1,0 +1,64 @@
+"""The tensors that one node saved for backward, read without running a hook or a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.probe.classes import unwrapped_code
+
+
+class Saved(NamedTuple):
+    tensors: tuple[torch.Tensor, ...] = ()
+    freed: bool = False
+    overwritten: torch.Tensor | None = None
+    hooked: bool = False  # packed by a hook, as under checkpointing; it counts as intact
+
+
+def held(node: Any, slots: tuple[str, ...]) -> Iterator[torch.Tensor]:
+    """The tensors that the node keeps in memory, also those that a hook packed as they were."""
+    for slot in slots:
+        try:
+            values = list(torch_private.raw_saved(node, slot))
+        except RuntimeError:  # a freed list
+            continue
+        yield from (value for value, _ in values if issubclass(type(value), torch.Tensor))
+
+
+def examine(node: Any, slots: tuple[str, ...], *, known_freed: bool) -> Saved:
+    """Asking torch about a freed slot costs an exception, so `known_freed` leaves empty slots alone."""
+    kept: list[torch.Tensor] = []
+    freed, overwritten, hooked = False, None, False
+    for slot in slots:
+        present: list[torch.Tensor] = []
+        try:
+            values = list(torch_private.raw_saved(node, slot))
+            if any(packed for _, packed in values):
+                hooked = True
+                continue
+            present = [value for value, _ in values if value is not None]
+            kept += present
+            if present or not (known_freed or freed):
+                torch_private.unpack_saved(node, slot)
+        except RuntimeError as error:
+            if "inplace operation" in str(error):
+                overwritten = _named_by(str(error), present)
+            elif "second time" in str(error):
+                freed = _needs_saved(node)
+    return Saved(tuple(kept), freed, overwritten, hooked)
+
+
+def _named_by(message: str, candidates: list[torch.Tensor]) -> torch.Tensor | None:
+    named = (tensor for tensor in candidates if f"{list(tensor.shape)}]" in message)
+    return next(named, candidates[0] if candidates else None)
+
+
+def _needs_saved(node: Any) -> bool:
+    """A custom function can run again after being freed, as long as it does not ask for what it saved."""
+    function = torch_private.custom_function(node)
+    backward = function and function.backward
+    return type(backward) is not FunctionType or "saved_tensors" in unwrapped_code(backward).co_names

@@ -1,0 +1,58 @@
+"""Turns live objects into facts, in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.core.facts import Facts, Tensor
+from ipy_torchenv.core.wording import quoted
+from ipy_torchenv.probe import error as errors
+from ipy_torchenv.probe.graph import GraphWalker
+from ipy_torchenv.probe.naming import name_all, name_variables
+from ipy_torchenv.probe.objects import Scanner, pyro_parameters
+
+
+def survey(
+    variables: Mapping[str, object],
+    asked: Mapping[str, object],
+    *,
+    incidental: Container[str] = (),
+    error: BaseException | None = None,
+    graphs: bool = False,
+) -> Facts:
+    """`incidental` variables, such as those of loops, name an object only if nothing else does."""
+    scanner = Scanner()
+    with torch_private.no_torch_function():
+        facts = Facts({}, scanner.scan(asked), [], scanner.leaves)
+        facts.variables = scanner.scan(variables)
+        name_variables(facts.variables, incidental)
+        name_all(facts.asked)
+        name_all(scanner.scan(pyro_parameters()))
+        if error is not None:
+            facts.error = errors.describe(error, scanner)
+            for frame in [*facts.error.user_frames, *facts.error.frames]:
+                name_all(frame.variables | frame.operands, local=True)
+        if graphs:
+            _add_graphs(scanner, facts)
+    facts.things = [thing for _, thing in scanner.found.values()]
+    facts.skipped = _limits_met(scanner)
+    return facts
+
+
+def _add_graphs(scanner: Scanner, facts: Facts) -> None:
+    walker = GraphWalker(scanner)
+    asked = set(facts.asked.values())
+    found: list[tuple[Any, object]] = list(scanner.found.values())
+    for value, fact in found:
+        if isinstance(fact, Tensor) and not fact.is_leaf:
+            fact.graph = walker.graph_of(value, measure=fact in asked)
+
+
+def _limits_met(scanner: Scanner) -> list[str]:
+    places: dict[str, dict[str, None]] = {}
+    for thing, limit in scanner.cut_short.items():
+        *_, variable = thing.lineage()
+        places.setdefault(limit, {})[thing.name if len(thing.name) < 60 else variable.name] = None
+    return [f"{limit}, in {quoted(list(names))}" for limit, names in places.items()]

@@ -1,0 +1,47 @@
+"""Reads a tensor's metadata through torch's base class, so that no subclass takes part.
+
+Callers hold `torch_private.no_torch_function()`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.torch_private import TENSOR_BASE
+
+_UNREADABLE = (RuntimeError, ValueError)  # nested tensors have no shape, some views no `grad_fn`
+
+
+def read(tensor: torch.Tensor, attribute: str, default: Any = None) -> Any:
+    try:
+        return getattr(TENSOR_BASE, attribute).__get__(tensor)
+    except _UNREADABLE:
+        return default
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    sizes = None if issubclass(type(tensor), torch.nn.parameter.UninitializedTensorMixin) else read(tensor, "shape")
+    return tuple(sizes) if sizes is not None and all(type(size) is int for size in sizes) else None
+
+
+def describe(tensor: torch.Tensor, type_name: str) -> Tensor:
+    shape, dtype = shape_of(tensor), read(tensor, "dtype")
+    elements = 0 if shape is None else math.prod(shape)
+    is_leaf, retains_grad = read(tensor, "is_leaf", False), read(tensor, "retains_grad", False)
+    return Tensor(
+        type_name,
+        device=str(read(tensor, "device")),
+        dtype=str(dtype).removeprefix("torch."),
+        shape=shape,
+        elements=elements,
+        nbytes=elements * dtype.itemsize,
+        requires_grad=read(tensor, "requires_grad", False),
+        is_leaf=is_leaf,
+        is_parameter=issubclass(type(tensor), torch.nn.Parameter),
+        has_grad=(is_leaf or retains_grad) and read(tensor, "grad") is not None,  # any other `.grad` warns
+        retains_grad=retains_grad,
+    )

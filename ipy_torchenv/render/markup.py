@@ -1,0 +1,76 @@
+"""Pieces that the text and HTML views share. Users' text passes through `escape` on its way into HTML."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from html import escape as _escape
+
+# JupyterLab's theme variables, with fallbacks that read on light and dark backgrounds elsewhere.
+COLOURS = {
+    "error": "var(--jp-error-color1,#d32f2f)",
+    "warning": "var(--jp-warn-color1,#e07800)",
+    "hint": "var(--jp-info-color1,#1e88e5)",
+    "ok": "var(--jp-success-color1,#388e3c)",
+    "plain": "rgba(128,128,128,.5)",
+}
+MUTED = "opacity:.75"
+MONO = "font-family:var(--jp-code-font-family,monospace);font-size:var(--jp-code-font-size,13px)"
+_SHADE = "background:rgba(128,128,128,.13);border-radius:3px"
+
+
+def escape(text: str) -> str:
+    return _escape(text)
+
+
+def code(text: str) -> str:
+    return f'<code style="{MONO};{_SHADE};padding:0 3px;white-space:pre-wrap">{escape(text)}</code>'
+
+
+def prose(text: str) -> str:
+    """A sentence, with its `quoted` parts as code."""
+    parts = re.split(r"`([^`]+)`", text)
+    return "".join(code(part) if index % 2 else escape(part) for index, part in enumerate(parts))
+
+
+def code_block(text: str) -> str:
+    return f'<pre style="{MONO};{_SHADE};margin:2px 0 6px;padding:6px 8px;white-space:pre-wrap">{escape(text)}</pre>'
+
+
+def line(inner: str, style: str = "") -> str:
+    return f'<div style="margin:2px 0;{style}">{inner}</div>'
+
+
+def card(tone: str, *lines: str) -> str:
+    return f'<div style="border-left:4px solid {COLOURS[tone]};margin:6px 0;padding:1px 10px">{"".join(lines)}</div>'
+
+
+def page(*parts: str) -> str:
+    # The classes keep MathJax away from a `$` in users' names.
+    return f'<div class="ipy-torchenv tex2jax_ignore mathjax_ignore" style="line-height:1.5">{"".join(parts)}</div>'
+
+
+def html_table(head: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
+    """Cells are HTML already."""
+
+    def cells(tag: str, row: Sequence[str]) -> str:
+        return "".join(
+            f'<{tag} style="text-align:{"right" if column in right else "left"};padding:2px 10px">{cell}</{tag}>'
+            for column, cell in enumerate(row)
+        )
+
+    body = "".join(f"<tr>{cells('td', row)}</tr>" for row in rows)
+    style = "margin:2px 0 6px;border-collapse:collapse;table-layout:auto;font-size:inherit"
+    return f'<table style="{style}"><thead><tr>{cells("th", head)}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def text_table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if column in right else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+            if width
+        ).rstrip()
+        for row in rows
+    ]

@@ -1,0 +1,55 @@
+"""Tab completion of options, devices, keys and rule names. Expressions are left to IPython."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
+
+from ipy_torchenv.core.keys import KEYS
+from ipy_torchenv.shell.arguments import OPTIONS
+from ipy_torchenv.shell.guard import guarded
+from ipy_torchenv.state import torch_import
+
+_MAGIC = re.compile(r"(?:^\s*|=\s*)%{1,2}(\w+)\s(.*)")
+
+
+@context_matcher(identifier="ipy_torchenv")
+def matcher(context: CompletionContext) -> Any:
+    fragment, candidates = _candidates(context.text_until_cursor, context.token) or ("", [])
+    found = [SimpleCompletion(word, type="param") for word in candidates]
+    return {"completions": found, "suppress": bool(found), "matched_fragment": fragment}
+
+
+@guarded
+def _candidates(line: str, token: str) -> tuple[str, list[str]] | None:
+    typed = _MAGIC.search(line)
+    if typed is None or typed[1] not in OPTIONS:
+        return None
+    fragment = re.split(r"[\s,=]", typed[2])[-1]
+    words = [word for word in _vocabulary(typed[1], typed[2], fragment) if word.startswith(fragment)]
+    # Front ends replace IPython's token, which stops at the `:` of `cuda:0`.
+    return (token, [word[len(fragment) - len(token) :] for word in words]) if fragment.endswith(token) else None
+
+
+def _vocabulary(magic: str, arguments: str, fragment: str) -> Sequence[str]:
+    if fragment.startswith("-"):
+        return list(OPTIONS[magic])
+    if re.search(r"--(explain[\s=]+|ignore[\s=]+([\w-]+,\s*)*)[\w-]*$", arguments):
+        from ipy_torchenv.rules import RULES
+
+        return sorted(RULES)
+    if magic == "torch_env":
+        assignment = re.search(r"(\w+)=\S*$", arguments)
+        return _values(assignment[1]) if assignment else [f"{key}=" for key in KEYS]
+    return _values("device") if magic == "torch_device" else ["on", "off"] if magic == "nograd" else []
+
+
+def _values(key: str) -> Sequence[str]:
+    if key == "device" and torch_import.is_imported():
+        from ipy_torchenv.state import devices
+
+        return list(dict.fromkeys([*KEYS[key].values, *devices.available()]))
+    return KEYS[key].values if key in KEYS else []

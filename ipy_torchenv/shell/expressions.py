@@ -1,0 +1,74 @@
+"""Evaluates the Python that is typed after a magic, once."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ipy_torchenv.core.errors import TorchEnvError, nearest
+
+_SUBSTITUTION = re.compile(r"\$?\{([^{}]+)\}|\$([^\W\d][\w.]*(?:\[[^\]]*\])*)")
+
+
+def split(text: str) -> list[str]:
+    """`model(x, y), out[:, 0]` gives its two expressions."""
+    wrapped = f"[{text}]"
+    try:
+        parsed = ast.parse(wrapped, mode="eval").body
+    except (SyntaxError, ValueError):
+        raise TorchEnvError(f"`{text}` is not Python{_advice(text)}") from None
+    if not isinstance(parsed, ast.List) or any(isinstance(item, ast.Starred) for item in parsed.elts):
+        raise TorchEnvError(f"`{text}` is not a list of expressions separated by commas")
+    return [ast.get_source_segment(wrapped, item) or "" for item in parsed.elts]
+
+
+def evaluate(text: str, variables: Mapping[str, Any]) -> object:
+    """A slip in the expression itself is a one-line error; an error in code that it calls keeps its traceback."""
+    try:
+        return eval(compile(f"({text})", "<magic argument>", "eval"), dict(variables))
+    except SyntaxError as error:
+        raise TorchEnvError(f"`{text}` cannot be evaluated here: {error.msg}") from None
+    except (NameError, AttributeError, LookupError) as error:
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        deeper = frames and frames.tb_next
+        if deeper and deeper.tb_frame.f_code.co_name not in ("__getattr__", "__getitem__"):
+            raise
+        raise TorchEnvError(f"`{text}`: {type(error).__name__}: {error}{_suggestion(error, variables)}") from None
+
+
+def run(shell: Any, body: str) -> object:
+    """Runs statements in the user's namespace, and gives the value of a closing expression."""
+    python = shell.transform_cell(body)
+    name = shell.compile.cache(python)
+    statements = ast.parse(python, name).body
+    last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
+    exec(compile(ast.Module(statements, []), name, "exec"), shell.user_global_ns, shell.user_ns)
+    if not isinstance(last, ast.Expr):
+        return None
+    return eval(compile(ast.Expression(last.value), name, "eval"), shell.user_global_ns, shell.user_ns)
+
+
+def substitute(text: str, variables: Mapping[str, Any]) -> str:
+    """Expands `$device` and `{device}`. IPython's own expansion would hide a misspelt name."""
+    return _SUBSTITUTION.sub(lambda found: as_words(evaluate(found[1] or found[2], variables)), text)
+
+
+def as_words(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _advice(text: str) -> str:
+    if re.fullmatch(r"[\w.]+( [\w.]+)+", text):
+        return f"; did you mean `{', '.join(text.split())}`?"
+    if "$" in text:
+        return f"; did you mean `{text.replace('$', '')}`?"
+    return "; give expressions separated by commas"
+
+
+def _suggestion(error: Exception, variables: Mapping[str, Any]) -> str:
+    name = getattr(error, "name", None)
+    choices: Iterable[str] = dir(error.obj) if isinstance(error, AttributeError) else variables
+    guess = name and nearest(name, [choice for choice in choices if not choice.startswith("_")])
+    return f"; did you mean `{guess}`?" if guess else ""

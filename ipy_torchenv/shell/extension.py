@@ -1,0 +1,47 @@
+"""Attaches the extension to a shell, in a way that `unload` undoes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ipy_torchenv.api import notebook
+from ipy_torchenv.shell import completion
+from ipy_torchenv.shell.cell_forms import Unwrapper
+from ipy_torchenv.shell.inspection_magics import InspectionMagics
+from ipy_torchenv.shell.session import Session
+from ipy_torchenv.shell.state_magics import StateMagics
+from ipy_torchenv.state import registry, torch_import
+
+
+def load(shell: Any) -> None:
+    if notebook.current is not None:
+        return
+    session = notebook.current = Session(shell)
+    for event, hook in session.hooks.items():
+        shell.events.register(event, hook)
+        registry.on_unload(functools.partial(shell.events.unregister, event, hook))
+    for magics in (StateMagics(shell, session), InspectionMagics(shell)):
+        _register(shell.magics_manager, magics)
+    registry.insert(shell.input_transformers_cleanup, Unwrapper())
+    registry.insert(shell.Completer.custom_matchers, completion.matcher)
+    origin = "before loading" if torch_import.is_imported() else "when torch was imported"
+    torch_import.when_imported(functools.partial(session.attach_to_torch, origin))
+
+
+def unload() -> None:
+    session, notebook.current = notebook.current, None
+    try:
+        if isinstance(session, Session):
+            session.close()
+    finally:
+        registry.undo_all()
+
+
+def _register(manager: Any, magics: Any) -> None:
+    """As `register_magics`, which has no inverse."""
+    registry.put(manager.registry, type(magics).__name__, magics)
+    registry.on_unload(functools.partial(registry.remove, magics.shell.configurables, magics))
+    for kind, table in magics.magics.items():
+        for name, magic in table.items():
+            registry.put(manager.magics[kind], name, magic)

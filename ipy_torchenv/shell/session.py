@@ -1,0 +1,177 @@
+"""Follows the cells as they run: their text, their errors, and what they change."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ipy_torchenv.core.cells import CellRun
+from ipy_torchenv.shell import refusals
+from ipy_torchenv.shell.guard import guarded
+from ipy_torchenv.state import torch_import
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+
+    from ipy_torchenv.state.ledger import Ledger
+
+
+@dataclass
+class _OpenCell:
+    run: CellRun | None = None  # None for a silent execution
+    scopes: ExitStack = field(default_factory=ExitStack)
+
+
+class Session:
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.ledger: Ledger | None = None
+        self._shell: Any = shell
+        self._threads = threading.local()  # a subshell runs cells in a thread of its own
+        running = self._shell.displayhook.exec_result
+        self._cells = self._earlier_cells(running)
+        if running is not None and running.info is not None:
+            self._open.append(_OpenCell(self._describe(running.info)))
+
+    @property
+    def hooks(self) -> dict[str, Callable[..., None]]:
+        return {
+            "pre_execute": self._before_execution,
+            "pre_run_cell": self._before_cell,
+            "post_execute": self._after_execution,
+            "post_run_cell": self._after_cell,
+        }
+
+    @property
+    def to_python(self) -> Callable[[str], str]:
+        transform: Callable[[str], str] = self._shell.input_transformer_manager.transform_cell
+        return transform
+
+    def now(self) -> tuple[int | None, str]:
+        run = self._outermost()
+        if run is None:
+            return None, "outside a cell"
+        return run.number, "a cell outside the history" if run.number is None else f"In [{run.number}]"
+
+    def variables(self) -> Mapping[str, object]:
+        hidden = self._shell.user_ns_hidden
+        return {
+            name: value
+            for name, value in list(self._shell.user_ns.items())
+            if name not in hidden or hidden[name] is not value
+        }
+
+    def finished_cells(self) -> Sequence[CellRun]:
+        return self._cells
+
+    def running_cell(self) -> CellRun | None:
+        run = self._outermost()
+        frames = reversed(list(traceback.walk_stack(sys._getframe())))
+        return run and run._replace(stopped_at=_line_in_cell(frames))
+
+    def last_error(self) -> BaseException | None:
+        return refusals.last_user_error()
+
+    def for_rest_of_cell(self, scope: AbstractContextManager[Any]) -> Any:
+        return self._open[-1].scopes.enter_context(scope)
+
+    def in_cell(self) -> bool:
+        return bool(self._open)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop().scopes.close()
+
+    @guarded
+    def attach_to_torch(self, origin: str) -> None:
+        from ipy_torchenv.state.ledger import Ledger
+
+        self.ledger = Ledger()
+        self.ledger.update(None, origin)
+
+    @property
+    def _open(self) -> list[_OpenCell]:
+        cells: list[_OpenCell] = vars(self._threads).setdefault("open", [])
+        return cells
+
+    def _outermost(self) -> CellRun | None:
+        return next((cell.run for cell in self._open if cell.run), None)
+
+    @guarded
+    def _before_execution(self) -> None:
+        self._open.append(_OpenCell())
+
+    @guarded
+    def _before_cell(self, info: ExecutionInfo) -> None:
+        self._credit_changes()
+        self._open[-1].run = self._describe(info)
+
+    @guarded
+    def _after_execution(self) -> None:
+        if self._open and self._open[-1].run is None:
+            self._open.pop().scopes.close()
+
+    @guarded
+    def _after_cell(self, result: ExecutionResult | None) -> None:
+        info: Any = result and result.info
+        if not self._open or (info and not info.raw_cell.strip()):  # a blank cell has no opening events
+            return
+        cell = self._open[-1]
+        try:
+            cell.scopes.close()
+            self._credit_changes()
+        finally:
+            self._open.pop()
+        if cell.run is None:
+            return
+        run = _with_outcome(cell.run, result)
+        outer = next((outer for outer in self._open if outer.run), None)
+        if outer is None:
+            self._cells.append(run)
+        elif outer.run and run.error_id:  # `%%capture` runs its body as a cell within the cell
+            outer.run = outer.run._replace(error_id=run.error_id)
+
+    def _credit_changes(self) -> None:
+        if self.ledger:
+            self.ledger.update(*self.now())
+
+    def _describe(self, info: Any) -> CellRun:
+        number = self._shell.displayhook.prompt_count if info.store_history else None
+        grad_enabled = sys.modules["torch"].is_grad_enabled() if self.ledger and torch_import.is_imported() else None
+        return CellRun(number, info.raw_cell, grad_enabled)
+
+    def _earlier_cells(self, running: Any) -> list[CellRun]:
+        """People load the extension after the trouble has started, so the history counts too."""
+        history = self._shell.history_manager
+        cells = [CellRun(number, text) for number, text in enumerate(history.input_hist_raw if history else [])][1:]
+        if running is not None and running.info is not None and running.info.store_history:
+            cells = cells[:-1]
+        last = self._shell.last_execution_result
+        if cells and last is not None and last.info is not None and last.info.raw_cell.strip() == cells[-1].text.strip():
+            cells[-1] = _with_outcome(cells[-1], last)
+        return cells
+
+
+def _with_outcome(run: CellRun, result: Any) -> CellRun:
+    if result is None or result.success:
+        return run
+    error = result.error_in_exec
+    if error is None:
+        return run._replace(stopped_at=0)
+    line = _line_in_cell(traceback.walk_tb(error.__traceback__))
+    return run._replace(stopped_at=line, error_id=run.error_id if refusals.is_ours(error) else id(error))
+
+
+def _line_in_cell(frames: Iterable[tuple[FrameType, int]]) -> int | None:
+    """Where the outermost cell is, given frames from the outside in."""
+    inside = False
+    for frame, line in frames:
+        if inside:
+            return line
+        inside = frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename
+    return None
