@@ -1,0 +1,156 @@
+"""What the source says happened: each value that the code made, from what, where, and under which names."""
+
+from __future__ import annotations
+
+import ast
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ipy_torchenv.core.facts import Code, Thing
+from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.units import Site, Unit
+
+
+class Kind(enum.Enum):
+    CONSTANT = enum.auto()
+    PATH = enum.auto()  # something imported, such as `torch.nn.Linear`
+    FUNCTION = enum.auto()
+    CLASS = enum.auto()
+    INSTANCE = enum.auto()  # of a class whose source is known
+    CONTAINER = enum.auto()
+    PART = enum.auto()  # an attribute or an item of its first input
+    EACH = enum.auto()  # what a loop gets from its input
+    EITHER = enum.auto()  # one of its inputs, depending on a branch
+    OP = enum.auto()  # an operator, a library function, or a method of its first input
+    APPLY = enum.auto()  # a call of its first input, usually a layer
+    UNKNOWN = enum.auto()
+
+
+class GradOff(NamedTuple):
+    """What had switched gradients off."""
+
+    how: str  # "switch" (until further notice), "cell", "block" or "decorator"
+    name: str  # the call or magic, or the decorated function
+    site: Site | None
+
+
+class Context(NamedTuple):
+    run: int = 0  # counts the cells in the order in which they ran
+    off: GradOff | None = None
+    conditional: bool = False  # in a branch, so it may not have happened
+    loops: tuple[tuple[ast.AST, int], ...] = ()  # each enclosing loop, and the pass through it
+    function: str = ""
+    testing: bool = False  # only compared or tested, as in `if p.grad is not None`
+
+
+@dataclass(eq=False, repr=False)
+class Binding:
+    """An assignment to a variable, an attribute or an item."""
+
+    name: str
+    site: Site
+    value: Value
+    previous: Value | None
+    context: Context
+    order: int
+    holder: Value | None = None
+    step: str = ""
+    by_loop: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    kind: Kind
+    site: Site
+    context: Context
+    order: int
+    op: str = ""  # `relu`, `add` or `Linear`; for a part, `.weight` or `[0]`
+    inputs: tuple[Value, ...] = ()
+    path: str = ""  # of an imported name, and of the library function behind an op
+    arguments: tuple[Value, ...] = ()
+    keywords: dict[str, Value] = field(default_factory=dict)
+    payload: Any = None  # a constant's value, or the definition of a function, class or instance
+    members: dict[str, Value] = field(default_factory=dict)
+    items: list[Value] | None = None
+    exact: bool = True  # False if `items` only samples what a loop put there
+    bindings: list[Binding] = field(default_factory=list)
+    is_module: bool = False
+    declared: Site | None = None  # where it was made to require grad
+    writes: Value | None = None  # what it changes in place
+    successor: Value | None = None  # what an in-place op has made of it
+    discarded: bool = False
+    # Filled in once the live objects are known.
+    thing: Thing | None = None
+    peers: tuple[Thing, ...] = ()  # the objects that a sampled item stands for
+    reach: int = 0  # the trainable leaves that a gradient would get to from here
+    dropped: int = 0  # those that this very value cuts off
+
+    @property
+    def name(self) -> str:
+        return self.bindings[0].name if self.bindings else ""
+
+    @property
+    def label(self) -> str:
+        """The best words for it: the live object's name, a name that it once had, or its expression."""
+        if self.thing and self.thing.name and not self.thing.local:
+            return self.thing.name
+        return self.name or self.site.text
+
+    @property
+    def current(self) -> Value:
+        value = self
+        while value.successor:
+            value = value.successor
+        return value
+
+    def keyword(self, name: str) -> Any:
+        """A keyword argument's value if it is a constant, None if it is absent, and else the Value itself."""
+        value = self.keywords.get(name)
+        return value.payload if value and value.kind is Kind.CONSTANT else value
+
+    def ancestry(self, through: Callable[[Value], bool] = lambda _: True) -> Iterator[Value]:
+        """Itself and what it was made from, nearest first. Goes no further than a value that fails `through`."""
+        queue, seen = [self], {self}
+        for value in queue:
+            yield value
+            if through(value):
+                fresh = [source for source in dict.fromkeys(value.inputs) if source not in seen]
+                seen.update(fresh)
+                queue += fresh
+
+
+@dataclass(eq=False, repr=False)
+class Stop:
+    """The statement at which a replay ended: it raised, or it is the one that asks for the check."""
+
+    site: Site
+    values: list[Value]  # made by that statement
+    scopes: list[tuple[Site, dict[str, Value]]] = field(default_factory=list)  # of the calls then open
+
+
+@dataclass(eq=False, repr=False)
+class Flow:
+    units: list[Unit] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    bindings: list[Binding] = field(default_factory=list)
+    variables: dict[str, Value] = field(default_factory=dict)
+    failure: Stop | None = None
+    skipped: list[str] = field(default_factory=list)
+
+    def ops(self, *names: str) -> list[Value]:
+        return [value for value in self.values if value.op in names and value.kind is Kind.OP]
+
+    def loop_variables(self) -> set[str]:
+        latest = {name: [b for b in value.bindings if b.name == name] for name, value in self.variables.items()}
+        return {name for name, bindings in latest.items() if bindings and bindings[-1].by_loop}
+
+    def unit_of(self, code: Code) -> Unit | None:
+        return next((unit for unit in reversed(self.units) if unit.holds(code)), None)
+
+    def locate(self, code: Code) -> Location | None:
+        if unit := self.unit_of(code):
+            return unit.location(code.line)
+        lines = code.text.split("\n")[code.line - 1 : code.line]
+        return Location(None, code.line, lines[0].strip(), code.file) if lines and lines[0].strip() else None

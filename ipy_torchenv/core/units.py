@@ -1,0 +1,53 @@
+"""Parsed source, and places in it."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ipy_torchenv.core.facts import Code
+from ipy_torchenv.core.findings import Location
+
+
+@dataclass(eq=False, repr=False)
+class Unit:
+    """A cell, the body of a magic such as `%%time`, or a file."""
+
+    python: str
+    tree: ast.Module
+    typed: list[str]  # the lines in the editor
+    offset: int = 0  # how many of them come before the first line of `python`
+    cell: int | None = None
+    file: str | None = None
+    timed: bool = False  # `%time` keeps no source for its frames
+
+    def holds(self, code: Code) -> bool:
+        return code.file.startswith("<timed") if self.timed else code.text.rstrip() == self.python.rstrip()
+
+    def location(self, line: int) -> Location | None:
+        wanted = self.python.split("\n")[line - 1 : line]
+        if not wanted:
+            return None
+        # A magic continued over several lines becomes one, which moves what follows it up.
+        later = range(self.offset + line - 1, len(self.typed))
+        index = next((index for index in later if wanted[0].strip() in self.typed[index]), later.start)
+        if index >= len(self.typed):
+            return None
+        return Location(self.cell, index + 1, self.typed[index].strip(), self.file)
+
+
+class Site(NamedTuple):
+    unit: Unit
+    node: ast.expr | ast.stmt
+
+    @property
+    def location(self) -> Location | None:
+        return self.unit.location(self.node.lineno)
+
+    @property
+    def text(self) -> str:
+        return ast.unparse(self.node)
+
+    def covers(self, code: Code) -> bool:
+        return self.node.lineno <= code.line <= (self.node.end_lineno or self.node.lineno) and self.unit.holds(code)
