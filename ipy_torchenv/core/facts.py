@@ -98,6 +98,10 @@ class Tensor(Thing):
     def trainable(self) -> bool:
         return self.requires_grad and self.is_leaf
 
+    @property
+    def bits(self) -> int:
+        return self.bit
+
 
 class Code(NamedTuple):
     """A place in Python source."""
@@ -152,7 +156,9 @@ class Optimizer(Thing):
     def left_behind(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter with state of its own on another device. Step counters belong on the CPU."""
         pairs = ((parameter, tensor) for parameter, state in self.state.items() for tensor in state.values())
-        return [(parameter, tensor) for parameter, tensor in pairs if tensor.shape and tensor.device != parameter.device]
+        return [
+            (parameter, tensor) for parameter, tensor in pairs if tensor.shape and tensor.device != parameter.device
+        ]
 
 
 @dataclass(eq=False, repr=False)

@@ -59,7 +59,9 @@ def is_trainable_layer(name: str) -> bool:
 
 
 def builds_module(path: str) -> bool:
-    return bool(re.fullmatch(r"torch\.nn\.(modules\.\w+\.)?[A-Z]\w*", path)) and not path.endswith((".Parameter", ".Buffer"))
+    return bool(re.fullmatch(r"torch\.nn\.(modules\.\w+\.)?[A-Z]\w*", path)) and not path.endswith(
+        (".Parameter", ".Buffer")
+    )
 
 
 def copies_values(value: Value) -> bool:

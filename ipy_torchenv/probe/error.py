@@ -81,7 +81,11 @@ def _resolved(node: ast.AST, variables: Mapping[str, Thing]) -> Thing | None:
         return variables.get(node.id)
     if isinstance(node, ast.Attribute):
         step = f".{node.attr}"
-    elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str | int):
+    elif (
+        isinstance(node, ast.Subscript)
+        and isinstance(node.slice, ast.Constant)
+        and isinstance(node.slice.value, str | int)
+    ):
         step = index_step(node.slice.value)
     else:
         return None

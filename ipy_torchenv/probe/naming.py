@@ -32,7 +32,9 @@ def name_all(roots: Mapping[str, Thing], *, local: bool = False) -> None:
     while modules or others:
         in_tree = bool(modules)
         holder = (modules or others).popleft()
-        prefix = holder.name if holder.parent or re.fullmatch(r"[\w.]+([(\[].*[)\]])?", holder.name) else f"({holder.name})"
+        prefix = (
+            holder.name if holder.parent or re.fullmatch(r"[\w.]+([(\[].*[)\]])?", holder.name) else f"({holder.name})"
+        )
         for step, member in holder.members.items():
             if not (in_tree and isinstance(holder, Module) and step in holder.plain):
                 give(member, prefix + step, holder)

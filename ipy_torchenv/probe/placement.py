@@ -127,7 +127,13 @@ class _Table:
         for tensor, kind in held.items():
             alike.setdefault((kind, tensor.device, tensor.dtype), []).append(tensor)
         groups = [
-            Group(*key, len(tensors), sum(t.elements for t in tensors), sum(t.nbytes for t in tensors), key[1] != self._device)
+            Group(
+                *key,
+                len(tensors),
+                sum(t.elements for t in tensors),
+                sum(t.nbytes for t in tensors),
+                key[1] != self._device,
+            )
             for key, tensors in alike.items()
         ]
         rank = {kind: position for position, kind in enumerate(_ORDER)}
@@ -154,7 +160,9 @@ class _Table:
         is_plain = isinstance(holder, Module) and step in holder.plain
         if is_plain:
             held = {tensor: kind for tensor, kind in held.items() if kind in ("unregistered", "attributes")}
-        odd_mode = isinstance(thing, Module) and _mode(thing) != ("train" if getattr(holder, "training", True) else "eval")
+        odd_mode = isinstance(thing, Module) and _mode(thing) != (
+            "train" if getattr(holder, "training", True) else "eval"
+        )
         if thing in self._opened or not name or not (held or odd_mode):
             return []
         row = Row(name, "" if isinstance(thing, Tensor) else thing.type_name, depth, (), _mode(thing), 1, is_plain)

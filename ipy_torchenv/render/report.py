@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from ipy_torchenv.core.findings import SEVERITIES, Finding, Reach, ReportData, TensorSummary
 from ipy_torchenv.core.wording import count, listing, size
 from ipy_torchenv.render import markup
@@ -49,8 +51,17 @@ def _finding_html(finding: Finding) -> str:
     lines = [f"{label} {rule} <b>{markup.prose(finding.message)}</b>"]
     if finding.location:
         lines.append(f"{markup.escape(str(finding.location))}: {markup.code(finding.location.source)}")
-    lines += [markup.prose(finding.detail), f"<b>fix:</b> {markup.prose(finding.fix)}"]
+    lines += [markup.prose(finding.detail), f"<b>fix:</b> {_fix_html(finding.fix)}"]
     return markup.card(finding.severity, *(markup.line(line) for line in lines if line))
+
+
+def _fix_html(fix: str) -> str:
+    """A fix is either a line of code or a sentence."""
+    try:
+        ast.parse(fix)
+    except (SyntaxError, ValueError):
+        return markup.prose(fix)
+    return markup.code(fix)
 
 
 def _tensor_lines(tensor: TensorSummary) -> list[str]:
@@ -64,7 +75,9 @@ def _tensor_lines(tensor: TensorSummary) -> list[str]:
 
 
 def _reach(owner: Reach) -> str:
-    return f"`{owner.owner}`" if owner.trainable == 1 else f"{owner.reached:,} of {owner.trainable:,} in `{owner.owner}`"
+    return (
+        f"`{owner.owner}`" if owner.trainable == 1 else f"{owner.reached:,} of {owner.trainable:,} in `{owner.owner}`"
+    )
 
 
 def _verdict(report: ReportData) -> str:

@@ -152,7 +152,12 @@ class Session:
         if running is not None and running.info is not None and running.info.store_history:
             cells = cells[:-1]
         last = self._shell.last_execution_result
-        if cells and last is not None and last.info is not None and last.info.raw_cell.strip() == cells[-1].text.strip():
+        if (
+            cells
+            and last is not None
+            and last.info is not None
+            and last.info.raw_cell.strip() == cells[-1].text.strip()
+        ):
             cells[-1] = _with_outcome(cells[-1], last)
         return cells
 

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
 from ipy_torchenv.core.units import Unit
 
-_LOOKING_MAGICS = ("check_graph", "torch_params", "load_ext", "reload_ext", "pinfo", "pinfo2", "who", "whos", "tb", "debug")
+_LOOKING_MAGICS = (
+    "check_graph",
+    "torch_params",
+    "load_ext",
+    "reload_ext",
+    "pinfo",
+    "pinfo2",
+    "who",
+    "whos",
+    "tb",
+    "debug",
+)
 _LOOKING_CALLS = frozenset(
     ["print", "display", "type", "len", "dir", "repr", "next", "list", "size", "dim", "parameters", "get_ipython"]
     + ["check", "params", "explain", "env", "to_dict"]
@@ -41,6 +53,12 @@ def parse_file(path: str) -> Unit | None:
         return Unit(python, _parse(python), python.split("\n"), file=_short(path))
     except (SyntaxError, ValueError, RuntimeError, MemoryError):
         return None
+
+
+def loop_targets(texts: Iterable[str]) -> set[str]:
+    """The names that follow a `for`, found without parsing."""
+    headers = (header for text in texts for header in re.findall(r"^\s*for (.+?) in ", text, re.MULTILINE))
+    return {name for header in headers for name in re.findall(r"\w+", header)}
 
 
 def magic_call(node: ast.AST) -> tuple[str, str, str | None] | None:

@@ -107,7 +107,11 @@ def _compound(machine: Machine, node: ast.stmt) -> bool:
     match node:
         case ast.If(test, body, orelse):
             known = truth(machine, test)
-            return _branches(machine, node, [body, orelse]) if known is None else run_block(machine, body if known else orelse)
+            return (
+                _branches(machine, node, [body, orelse])
+                if known is None
+                else run_block(machine, body if known else orelse)
+            )
         case ast.For() | ast.AsyncFor() | ast.While():
             _loop(machine, node)
         case ast.With() | ast.AsyncWith():

@@ -60,7 +60,9 @@ def apply(values: Mapping[str, str]) -> None:
         untouched_since = earlier is not None and earlier.value == before[key]
         if not _ours:
             registry.on_unload(_give_back)
-        _ours[slot(key)] = _Ours(SWITCHES[key].read(), earlier.restore if earlier and untouched_since else restores[key])
+        _ours[slot(key)] = _Ours(
+            SWITCHES[key].read(), earlier.restore if earlier and untouched_since else restores[key]
+        )
 
 
 @contextmanager

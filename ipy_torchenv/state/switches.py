@@ -85,7 +85,9 @@ class Grad(Switch):
             while contexts:
                 contexts.pop().__exit__(None, None, None)
         if torch.is_inference_mode_enabled():
-            raise TorchEnvError("inference mode is held by a `torch.inference_mode()` that is still open; leave it first")
+            raise TorchEnvError(
+                "inference mode is held by a `torch.inference_mode()` that is still open; leave it first"
+            )
 
 
 class Dtype(Switch):

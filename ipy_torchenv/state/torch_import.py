@@ -30,7 +30,9 @@ def require_torch(*, for_mps: bool = False) -> None:
         try:
             importlib.import_module("torch")
         except ImportError as error:
-            raise TorchEnvError(f"torch cannot be imported in this kernel ({error}); try `%pip install torch`") from None
+            raise TorchEnvError(
+                f"torch cannot be imported in this kernel ({error}); try `%pip install torch`"
+            ) from None
     _note_import()
 
 

@@ -1,0 +1,153 @@
+"""Look at models, graphs and the last error. Nothing here changes them."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from ipy_torchenv.api import notebook
+from ipy_torchenv.api.results import Explanation, Placement, Report
+from ipy_torchenv.core.errors import CheckFailed, TorchEnvError, unknown
+from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Tensor
+from ipy_torchenv.core.flow import Flow
+from ipy_torchenv.state import torch_import
+
+if TYPE_CHECKING:
+    from ipy_torchenv.api.notebook import Notebook
+
+
+def check(*objects: object, ignore: str | Iterable[str] = (), strict: bool = False, **named: object) -> Report:
+    """Diagnose these tensors, models and optimizers, or with none given, all that the caller can see.
+
+    `check(loss, model=model)` reports under the keyword, or else under the caller's name for the object. `ignore`
+    names rules to leave out. With `strict`, a warning or an error raises `CheckFailed`.
+    """
+    caller = sys._getframe(1)
+    ignored = rule_names([ignore] if isinstance(ignore, str) else ignore)
+    report = check_named(_with_names(objects, caller) | named, ignored, caller)
+    if strict:
+        require_clean(report)
+    return report
+
+
+def params(*objects: object, **named: object) -> Placement:
+    """Where the parameters, buffers and optimizer state of these models are, or of all that the caller can see."""
+    caller = sys._getframe(1)
+    return params_named(_with_names(objects, caller) | named, caller)
+
+
+def explain(rule: str) -> Explanation:
+    """What a rule detects, with a bad and a good example."""
+    from ipy_torchenv.rules import RULES
+
+    name = _rule_name(rule)
+    found = RULES[name]
+    paragraphs = (" ".join(paragraph.split()) for paragraph in found.EXPLANATION.strip().split("\n\n"))
+    return Explanation(name, found.SUMMARY, "\n\n".join(paragraphs), found.BAD.strip(), found.GOOD.strip())
+
+
+def check_named(asked: Mapping[str, object], ignored: Iterable[str] = (), caller: FrameType | None = None) -> Report:
+    if not torch_import.is_imported():
+        _refuse_all(asked)
+        return Report()
+    from ipy_torchenv.probe.survey import survey
+    from ipy_torchenv.rules import reporting
+    from ipy_torchenv.rules.common.evidence import Evidence
+    from ipy_torchenv.source.linking import link
+
+    flow, error = _history(caller)
+    facts = survey(_variables(caller), asked, incidental=flow.loop_variables(), error=error, graphs=True)
+    _require_torch_objects(asked, facts)
+    link(flow, facts)
+    return Report(**vars(reporting.report(Evidence(facts, flow), set(ignored))))
+
+
+def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -> Placement:
+    if not torch_import.is_imported():
+        _refuse_all(asked)
+        return Placement()
+    from ipy_torchenv.probe.placement import placements
+    from ipy_torchenv.probe.survey import survey
+    from ipy_torchenv.source.parsing import loop_targets
+
+    cells = notebook.current.finished_cells() if notebook.current else ()
+    facts = survey(_variables(caller), asked, incidental=loop_targets(run.text for run in cells))
+    _require_torch_objects(asked, facts)
+    models, skipped = placements(facts)
+    return Placement(tuple(models), (*facts.skipped, *skipped))
+
+
+def rule_names(lists: Iterable[str]) -> list[str]:
+    """`["graph-cut,stale_optimizer"]` gives both rules."""
+    return [_rule_name(word) for words in lists for word in re.findall(r"[^\s,]+", words)]
+
+
+def require_clean(report: Report, *, brief: bool = False) -> None:
+    serious = [finding for finding in report.findings if finding.severity != "hint"]
+    if serious:
+        labels = ", ".join(f"{finding.severity}[{finding.rule}]" for finding in serious)
+        raise CheckFailed(labels if brief else f"{labels}\n\n{report!r}")
+
+
+def _rule_name(word: str) -> str:
+    from ipy_torchenv.rules import RULES
+
+    name = word.strip("\"'[]").lower().replace("_", "-")
+    if name not in RULES:
+        raise unknown("rule", word, sorted(RULES))
+    return name
+
+
+def _history(caller: FrameType | None) -> tuple[Flow, BaseException | None]:
+    """What the source says has happened, and the last error if it is still current."""
+    from ipy_torchenv.source.replay import replay_script
+
+    if notebook.current is not None:
+        return _notebook_history(notebook.current)
+    return replay_script(Code(caller.f_code.co_filename, "", caller.f_lineno)) if caller else Flow(), None
+
+
+def _notebook_history(current: Notebook) -> tuple[Flow, BaseException | None]:
+    from ipy_torchenv.probe.error import trail
+    from ipy_torchenv.source.replay import failed_cell, replay_cells
+
+    cells = [*current.finished_cells(), *filter(None, [current.running_cell()])]
+    error = current.last_error()
+    failed = None if error is None else failed_cell(cells, error, current.to_python)
+    if error is None or failed is None:
+        return replay_cells(cells, current.to_python), None
+    return replay_cells(cells, current.to_python, failed, trail(error)), error
+
+
+def _variables(caller: FrameType | None) -> Mapping[str, object]:
+    outer = notebook.current.variables() if notebook.current else caller.f_globals if caller else {}
+    inner = caller.f_locals if caller and caller.f_locals is not caller.f_globals else {}
+    return {name: value for name, value in {**outer, **inner}.items() if name.isidentifier() and name[:2] != "__"}
+
+
+def _with_names(objects: Iterable[object], caller: FrameType) -> dict[str, object]:
+    variables = sorted(_variables(caller).items(), key=lambda item: item[0].startswith("_"))
+    return {
+        next((name for name, value in variables if value is each), f"argument {position}"): each
+        for position, each in enumerate(objects, 1)
+    }
+
+
+def _require_torch_objects(asked: Mapping[str, object], facts: Facts) -> None:
+    def holds_any(name: str) -> bool:
+        return name in facts.asked and any(
+            isinstance(t, Tensor | Module | Optimizer) for t in facts.asked[name].within()
+        )
+
+    _refuse_all({name: value for name, value in asked.items() if not holds_any(name)})
+
+
+def _refuse_all(asked: Mapping[str, object]) -> None:
+    for name, value in asked.items():
+        advice = "; give the tensor from before `.item()`" if type(value) is float else ""
+        raise TorchEnvError(
+            f"`{name}` ({type(value).__name__}) is no tensor, model or optimizer, and holds none{advice}"
+        )

@@ -1,0 +1,100 @@
+"""The rule `backward-twice`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ipy_torchenv.core.facts import Raised, Thing
+from ipy_torchenv.core.findings import Location
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+from ipy_torchenv.rules.common.shared_graph import Shared, find_shared
+
+SUMMARY = "backward runs through a graph that an earlier backward has freed"
+EXPLANATION = """
+Backward frees the tensors that the graph saved for it, so each backward needs a forward pass of its own. A second one
+meets the old graph when a cell is run again without its forward pass, when a tensor such as a recurrent state is
+carried from one step to the next, or when two losses share a part.
+
+torch's message suggests `retain_graph=True`. That is right only for two backward passes over one forward pass, with no
+optimizer step in between. Otherwise it hides the cause, and the graph grows with every step.
+"""
+BAD = """
+rnn = nn.GRUCell(4, 4)
+hidden = torch.zeros(4)
+for x in torch.ones(3, 4):
+    hidden = rnn(x, hidden)
+    hidden.sum().backward()
+"""
+GOOD = """
+rnn = nn.GRUCell(4, 4)
+hidden = torch.zeros(4)
+for x in torch.ones(3, 4):
+    hidden = rnn(x, hidden.detach())
+    hidden.sum().backward()
+"""
+
+
+def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    error = evidence.raised("backward through the graph a second time")
+    failed = evidence.failed_backward if error else None
+    freeing = [each for each in evidence.backwards if not each.retains_graph and each is not failed]
+    if error:
+        shared = failed and find_shared(failed.loss, freeing)
+        loss = failed.loss.thing if failed else None
+        if shared:
+            yield _explained(evidence, shared, loss, evidence.error_location, error)
+        else:
+            yield _unexplained(failed.loss.label if failed else "backward", loss, evidence.error_location, error)
+    for name, tensor in evidence.asked_tensors():
+        value = evidence.value_of(tensor)
+        used = any(each.loss is value for each in evidence.backwards)
+        # A graph that has been used up is normal. A new one on top of it can never be used.
+        if tensor.graph and tensor.graph.freed and not used and value:
+            shared = find_shared(value, freeing)
+            if shared and not any(value in each.loss.ancestry() for each in freeing):
+                yield _explained(evidence, shared, tensor, None, None)
+            elif tensor.graph.holds_saved and not shared:
+                yield _unexplained(name, tensor, None, None)
+
+
+def _explained(
+    evidence: Evidence, shared: Shared, loss: Thing | None, here: Location | None, error: Raised | None
+) -> Diagnosis:
+    name, first = shared.name, shared.earlier.call.site.location
+    location, detail = shared.site.location, f"The backward at {first} has freed that graph."
+    if shared.how == "same loss":
+        message = f"backward has already run on `{name}`, and freed its graph"
+        fix = f"compute `{name}` again before each `backward()`, in the same cell and loop"
+        location, detail = here, f"`{name}` was computed once, at {shared.site.location}."
+    elif shared.how == "carried":
+        message = f"`{name}` carries the graph of one step into the next"
+        accumulates = shared.value.op == "add" and any(
+            each.previous in shared.value.inputs for each in shared.value.bindings
+        )
+        fix = (
+            f"start `{name}` afresh after each backward"
+            if accumulates
+            else f"{name} = {name}.detach()  # before each step"
+        )
+    elif shared.how == "computed once":
+        message = f"`{name}` is computed once, but more than one backward runs through it"
+        fix = f"compute `{name}` anew for each step, or use `{name}.detach()` if what made it should not learn"
+    else:
+        message = f"two losses share the graph of `{name}`, and each has its own backward"
+        fix = f"add the losses and run one backward, or give `{name}.detach()` to the loss that should not train it"
+        location, detail = first, f"This backward frees the graph of `{name}`, which the next one needs."
+    about = [loss, shared.value.thing, *evidence.facts.leaves_in(shared.value.reach)]
+    return Diagnosis("error", [name], message, fix, location, detail, about, [error, loss])
+
+
+def _unexplained(name: str, loss: Thing | None, here: Location | None, error: Raised | None) -> Diagnosis:
+    return Diagnosis(
+        "error",
+        [name],
+        f"`{name}` leads into a graph that an earlier backward has freed",
+        "run the whole forward pass again before each backward, and `.detach()` what is kept from an earlier one",
+        here,
+        "The source does not show which tensor links the two.",
+        about=[loss],
+        causes=[error, loss],
+    )

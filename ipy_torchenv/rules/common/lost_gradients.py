@@ -1,0 +1,159 @@
+"""Finds where a gradient that was wanted gets lost. `grad-mode-off` and `graph-cut` put the result into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.facts import Module, Optimizer, Thing, bits_of, union
+from ipy_torchenv.core.findings import Severity
+from ipy_torchenv.core.flow import GradOff, Kind, Value
+from ipy_torchenv.core.wording import agree, quoted
+from ipy_torchenv.rules.common.evidence import Backward, Evidence, names
+
+NO_GRAPH = r"does not require grad|'(float|int|numpy\.\w+)' object has no attribute 'backward'"
+
+
+class Lost(NamedTuple):
+    severity: Severity
+    loss: Value
+    cut: Value
+    consequence: str
+    victims: list[Thing]
+    causes: list[object]
+    term: Value | None = None  # the part of the loss that is constant, if the rest is sound
+
+    @property
+    def off(self) -> GradOff | None:
+        """The grad mode that is to blame, or None if an op is."""
+        off = self.cut.context.off
+        return off if off and (off.how == "switch" or not vocabulary.cuts(self.cut)) else None
+
+    @property
+    def about(self) -> list[Thing | None]:
+        return [self.loss.thing, self.cut.thing, self.term and self.term.thing, *self.victims]
+
+
+def lost_gradients(evidence: Evidence) -> list[Lost]:
+    found: dict[object, Lost] = {}
+    for search in (_raised, _starved, _constant_terms, _asked):
+        for lost in search(evidence):
+            found.setdefault(lost.off or lost.cut.site, lost)
+    return list(found.values())
+
+
+def _raised(evidence: Evidence) -> Iterator[Lost]:
+    backward = evidence.failed_backward
+    if not (backward and evidence.raised(NO_GRAPH)) or evidence.facts.leaves_in(backward.loss.reach):
+        return
+    # With optimizers about, a cut that spares all of their parameters is probably meant, like a target network's.
+    optimised = evidence.facts.optimised if backward.call.op == "backward" else 0
+    no_longer_alive = -1 << len(evidence.facts.leaves)
+    if cut := _likeliest_cut(backward.loss, optimised | no_longer_alive if optimised else -1):
+        consequence = f"So `{backward.loss.label}` has no graph, and `{_call_name(backward)}` raised."
+        yield Lost("error", backward.loss, cut, consequence, evidence.owners(cut.dropped), [evidence.facts.error])
+
+
+def _call_name(backward: Backward) -> str:
+    return "torch.autograd.grad" if backward.call.op == "grad" else "backward()"
+
+
+def _asked(evidence: Evidence) -> Iterator[Lost]:
+    for name, tensor in evidence.asked_tensors():
+        value = evidence.value_of(tensor)
+        if value and not tensor.requires_grad and (cut := _likeliest_cut(value, -1)):
+            consequence = f"So `{name}` has no graph. That is right for evaluation, but nothing can be trained on it."
+            yield Lost("hint", value, cut, consequence, evidence.owners(cut.dropped), [])
+
+
+def _starved(evidence: Evidence) -> Iterator[Lost]:
+    """Parameters that an optimizer steps and the forward pass uses, but only behind a cut."""
+    for optimizer in evidence.facts.of(Optimizer):
+        backwards = evidence.latest_training(optimizer)
+        fed = union(each.loss.reach for each in backwards)
+        starved = bits_of(tensor for tensor in optimizer.parameters if not tensor.has_grad) & ~fed
+        for backward in reversed(backwards):
+            while cut := _likeliest_cut(backward.loss, starved):
+                bits, starved = cut.dropped & starved, starved & ~cut.dropped
+                victims = evidence.owners(bits)
+                consequence = (
+                    f"{quoted(names(victims))} {agree(len(victims), 'gets', 'get')} no gradient from "
+                    f"`{backward.loss.label}`, so `{optimizer.name}` never changes {agree(len(victims), 'it', 'them')}."
+                )
+                severity: Severity = "warning" if _meant_to_learn(evidence, optimizer, bits, cut) else "hint"
+                if victims:
+                    yield Lost(severity, backward.loss, cut, consequence, victims, [optimizer])
+
+
+def _meant_to_learn(evidence: Evidence, optimizer: Optimizer, bits: int, cut: Value) -> bool:
+    """`Adam(model.parameters())` with a backbone under `no_grad` is a common way of freezing it."""
+    if bits == optimizer.bits or _by_accident(cut):
+        return True
+    trained_before = any(each.loss.reach & bits for each in evidence.backwards)
+    made = evidence.value_of(optimizer)
+    given = [value.thing for value in made.ancestry(lambda value: not value.is_module)] if made else []
+    singled_out = any(isinstance(thing, Module) and thing.bits and not thing.bits & ~bits for thing in given)
+    return singled_out and not trained_before
+
+
+def _constant_terms(evidence: Evidence) -> Iterator[Lost]:
+    """A term that is added to the loss and computed from the parameters, but has no graph."""
+    latest = [each for each in evidence.backwards if each.call.context.run == evidence.backwards[-1].call.context.run]
+    for backward in reversed(latest[-20:]):
+        terms = list(_terms(backward.loss))
+        live = [term for term in terms if term.reach]
+        for term in terms if live else ():
+            cut = None if term.reach else _likeliest_cut(term, backward.loss.reach | evidence.facts.optimised)
+            # `soft + (hard - soft).detach()` is a constant on purpose.
+            if cut and not any(value in live for value in term.ancestry()):
+                consequence = (
+                    f"So `{term.label}` is a constant in `{backward.loss.label}`, and has no effect on training."
+                )
+                severity: Severity = (
+                    "warning" if _by_accident(cut) and not _is_baseline(term, backward.loss) else "hint"
+                )
+                yield Lost(severity, backward.loss, cut, consequence, evidence.owners(cut.dropped), [], term)
+
+
+def _terms(loss: Value) -> Iterator[Value]:
+    def opens(value: Value) -> bool:
+        scaled = value.op in ("mul", "div", "neg") and sum(map(_carries_parameters, value.inputs)) == 1
+        return value.kind is Kind.OP and (value.op in ("add", "sub") or scaled)
+
+    pending, seen = [loss], {loss}
+    while pending:
+        value = pending.pop()
+        if opens(value) and (value.reach or not value.bindings):
+            fresh = [source for source in value.inputs if source not in seen and _carries_parameters(source)]
+            seen.update(fresh)
+            pending += fresh
+        else:
+            yield value
+
+
+def _is_baseline(term: Value, loss: Value) -> bool:
+    return any(value.op == "sub" and term in value.inputs[1:] for value in loss.ancestry())
+
+
+def _carries_parameters(value: Value) -> bool:
+    return bool(value.reach) or any(each.dropped for each in _upstream(value))
+
+
+def _upstream(value: Value) -> Iterator[Value]:
+    return value.ancestry(lambda each: each.op not in vocabulary.METADATA)
+
+
+def _by_accident(cut: Value) -> bool:
+    """Nobody freezes a layer by way of `.item()` or `.data`; with `.detach()` or `no_grad` they do."""
+    return vocabulary.copies_values(cut) or cut.op == ".data"
+
+
+def _likeliest_cut(loss: Value, wanted: int) -> Value | None:
+    cuts = [value for value in _upstream(loss) if value.dropped & wanted] if wanted else []
+    return max(cuts, key=_suspicion, default=None)
+
+
+def _suspicion(cut: Value) -> tuple[bool, bool, bool, int]:
+    off = cut.context.off
+    return bool(off and off.how == "switch"), _by_accident(cut), off is None, cut.order

@@ -1,0 +1,128 @@
+"""The tensors and layers that met in the op that raised, and where each got its device or dtype."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.facts import Frame, Module, Raised, Tensor, Thing
+from ipy_torchenv.core.flow import Kind, Value
+from ipy_torchenv.rules.common.evidence import Evidence
+
+DEVICE_ERROR = (
+    r"same device|is not on the expected device|not a lazy tensor|only supports lists of valid tensors"
+    r"|Placeholder storage has not been allocated|Tensor for .* is on \w+, but expected|Expected .* on (CPU|GPU|device)"
+    r"|Input type \((torch\.cuda\.|MPS|XPU)\w+\) and weight type \(torch\.[A-Z]"
+    r"|Input type \(torch\.[A-Z]\w+\) and weight type \((torch\.cuda\.|MPS|XPU)|indices should be either on"
+)
+DTYPE_ERROR = (
+    r"same dtype|(?i:expected) (scalar type|dtype|target dtype|floating point type)|scalar types?: |Found dtype"
+    r"|Input type \(.*\) and (weight|bias) type|can't be cast to the desired output type|must have the type torch\."
+    r"|not implemented for '(Long|Int|Short|Char|Byte|Bool|Half|Float|Double)'|Input dtype must be|mixed dtype"
+    r"|does not match weight dtype|Expected self.dtype to be equal|only support floating point"
+)
+
+Trait = Callable[[Tensor], str]
+
+
+def device_of(tensor: Tensor) -> str:
+    return tensor.device
+
+
+def dtype_of(tensor: Tensor) -> str:
+    return tensor.dtype
+
+
+class Operand(NamedTuple):
+    text: str
+    thing: Tensor | Module
+    trait: str  # its device or its dtype
+
+    @property
+    def is_weight(self) -> bool:
+        return isinstance(self.thing, Module) or self.thing.is_parameter
+
+
+def trait_of(thing: Thing, trait: Trait) -> str | None:
+    """For a module, what most of its parameters have."""
+    tensors = (thing.all_parameters or thing.all_tensors) if isinstance(thing, Module) else [thing]
+    counts = Counter(trait(tensor) for tensor in tensors if isinstance(tensor, Tensor))
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def operands_in(frame: Frame, trait: Trait) -> list[Operand]:
+    found = []
+    for text, thing in frame.operands.items():
+        for each in [thing] if isinstance(thing, Module) else thing.contents(Tensor) if _is_data(thing) else []:
+            if isinstance(each, Tensor | Module) and (value := trait_of(each, trait)):
+                found.append(Operand(text if each is thing else each.name, each, value))
+    return found
+
+
+def disagreeing(error: Raised, trait: Trait) -> list[Operand]:
+    """The operands of the innermost expression whose operands differ."""
+    for frame in reversed(error.frames):
+        operands = operands_in(frame, trait)
+        if len({operand.trait for operand in operands}) > 1:
+            return operands
+    return []
+
+
+def as_user_knows(operand: Operand, error: Raised, trait: Trait) -> Thing | None:
+    """A parameter's whole layer or model. For a temporary inside a library, the variable that it was made from."""
+    thing = operand.thing
+    if operand.is_weight:
+        alike = [each for each in thing.lineage() if isinstance(each, Module)]
+        whole = [each for each in alike if all(trait(tensor) == operand.trait for tensor in each.all_parameters)]
+        return whole[-1] if whole else thing
+    *_, variable = thing.lineage()
+    frames = error.user_frames
+    if not thing.local or any(variable in (*frame.variables.values(), *frame.operands.values()) for frame in frames):
+        return thing
+    nearby = (each for frame in reversed(frames) for each in operands_in(frame, trait))
+    return next((each.thing for each in nearby if each.trait == operand.trait and not each.is_weight), None)
+
+
+def involved(error: Raised) -> set[Thing]:
+    """What the failing expressions name, and the layers whose `forward` was the last to run."""
+    things = {thing for frame in error.frames for thing in frame.operands.values() if not isinstance(thing, Module)}
+    layers = [frame.variables.get("self") for frame in error.frames if frame.function == "forward"]
+    return things | set(filter(None, layers))
+
+
+def discarded_conversion(evidence: Evidence, thing: Thing, ops: Iterable[str]) -> Value | None:
+    """A call like `x.to(device)` on a line of its own, whose result is lost."""
+    calls = [call for call in evidence.flow.ops(*ops) if call.discarded and call.inputs and not call.path]
+    return next((call for call in reversed(calls) if isinstance(thing, Tensor) and call.inputs[0].thing is thing), None)
+
+
+def origin(value: Value, conversions: frozenset[str], wrong: Callable[[Thing], bool]) -> Value | None:
+    """The one factory or conversion from which `value` inherits the trait, if there is just one."""
+
+    def decides(each: Value) -> bool:
+        is_factory = each.path.startswith("torch.") and each.op in vocabulary.FACTORIES
+        return each.kind is Kind.OP and (is_factory or each.op in conversions)
+
+    def passes_on(each: Value) -> bool:
+        innocent = isinstance(each.thing, Tensor) and not wrong(each.thing)
+        return not (innocent or each.is_module or each.op in vocabulary.METADATA)
+
+    value = _column(value)
+    found = [each for each in value.ancestry(lambda each: passes_on(each) and not decides(each)) if decides(each)]
+    sites = {each.site: each for each in found if passes_on(each)}
+    return next(iter(sites.values())) if len(sites) == 1 else None
+
+
+def _column(value: Value) -> Value:
+    """For `xb` in `for xb, yb in DataLoader(TensorDataset(x, y))`, it is `x`."""
+    if value.kind is Kind.PART and value.inputs[0].kind is Kind.EACH and value.op[1:-1].isdecimal():
+        datasets = [each for each in value.ancestry() if each.op == "TensorDataset"]
+        if len(datasets) == 1 and int(value.op[1:-1]) < len(datasets[0].arguments):
+            return datasets[0].arguments[int(value.op[1:-1])]
+    return value
+
+
+def _is_data(thing: Thing) -> bool:
+    return isinstance(thing, Tensor) or thing.is_container

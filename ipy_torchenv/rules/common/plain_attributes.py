@@ -1,0 +1,66 @@
+"""The attributes of models that torch knows nothing of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ipy_torchenv.core.facts import Module, Thing
+from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.flow import Binding
+from ipy_torchenv.core.wording import quoted
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+
+
+class PlainAttribute(NamedTuple):
+    model: Module
+    owner: Module
+    step: str
+    held: Thing
+    assignment: Binding | None
+
+    @property
+    def name(self) -> str:
+        return self.owner.name + self.step
+
+    @property
+    def location(self) -> Location | None:
+        return self.assignment.site.location if self.assignment else None
+
+
+def plain_attributes(evidence: Evidence) -> Iterator[PlainAttribute]:
+    """A library's own attributes are its business, so only those of the user's making count."""
+    seen: set[Module] = set()
+    for model in evidence.facts.models:
+        for owner in model.tree:
+            for step, held in owner.plain.items() if owner not in seen else ():
+                assignment = evidence.assignment(owner, step)
+                if assignment or (owner.user_defined and _mentions(owner, step)):
+                    yield PlainAttribute(model, owner, step, held, assignment)
+            seen.add(owner)
+
+
+def is_trained_otherwise(evidence: Evidence, bits: int) -> bool:
+    """Whether the source updates these leaves by hand, or gave them to an optimizer that is gone by now."""
+    by_hand = any(value.reach & bits for value in evidence.differentiated_for)
+    gone = [value for value in evidence.flow.values if value.path.startswith("torch.optim.") and not value.thing]
+    given = (each for value in gone for each in value.ancestry(lambda each: each.thing is None))
+    singled_out = (each.thing for each in given if each.thing and each.reach & bits)
+    return by_hand or any(not isinstance(thing, Module) or thing.bits & bits for thing in singled_out)
+
+
+def folded(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
+    """One finding for the same attribute in several instances of a class."""
+    first, *others = sorted(diagnoses, key=lambda each: ("error", "warning", "hint").index(each.severity))
+    rest = [each.subjects[0] for each in others]
+    return first._replace(
+        subjects=[*first.subjects, *rest],
+        detail=first.detail + (f" The same goes for {quoted(rest)}." if rest else ""),
+        about=[thing for each in diagnoses for thing in each.about],
+        causes=[cause for each in diagnoses for cause in each.causes],
+    )
+
+
+def _mentions(owner: Module, step: str) -> bool:
+    texts = {code.text for code in owner.methods.values()}
+    return any(f"self{step}" in text for text in texts)

@@ -1,0 +1,67 @@
+"""Finds the tensor through which a backward pass runs into a graph that an earlier one has been through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.flow import Value
+from ipy_torchenv.core.units import Site
+from ipy_torchenv.rules.common.evidence import Backward
+
+
+class Shared(NamedTuple):
+    how: Literal["same loss", "carried", "computed once", "two losses"]
+    value: Value
+    earlier: Backward
+
+    @property
+    def name(self) -> str:
+        outer = [binding for binding in self.value.bindings if binding.holder is None]
+        own = [binding for binding in outer if binding.context.function == self.earlier.call.context.function]
+        attributes = [binding for binding in self.value.bindings if binding.holder]
+        if attributes and attributes[0].holder and attributes[0].holder.thing:
+            return attributes[0].holder.thing.name + attributes[0].step
+        return (own or outer)[0].name if outer else self.value.label
+
+    @property
+    def site(self) -> Site:
+        named = [binding for binding in self.value.bindings if binding.name == self.name or binding.holder]
+        return named[0].site if named else self.value.site
+
+
+def graph_behind(loss: Value) -> Iterator[Value]:
+    """The computed values that a backward from `loss` passes through."""
+    upstream = loss.ancestry(lambda value: bool(value.reach) and not value.is_module and not value.declared)
+    return (value for value in upstream if value.reach and not value.is_module and not value.declared)
+
+
+def find_shared(loss: Value, earlier: list[Backward]) -> Shared | None:
+    mine = list(graph_behind(loss))
+    for backward in reversed(earlier):
+        if backward.loss is loss:
+            return Shared("same loss", loss, backward)
+        theirs = {value for value in graph_behind(backward.loss) if vocabulary.computes(value)}
+        if common := [value for value in mine if value in theirs]:
+            entry = _entry(mine, common, backward)
+            return Shared(_how(entry, loss, backward), entry, backward)
+    return None
+
+
+def _entry(mine: list[Value], common: list[Value], backward: Backward) -> Value:
+    """Of the old values that lead into the shared part, the one with a name that is nearest to the new loss."""
+    leads_there = set(common)
+    for value in sorted(mine, key=lambda value: value.order):
+        if leads_there.intersection(value.inputs):
+            leads_there.add(value)
+    old = [value for value in mine[1:] if value in leads_there and value.order < backward.call.order]
+    candidates = common if mine[0].order < backward.call.order else old
+    return next((value for value in candidates if value.bindings), (candidates or common)[0])
+
+
+def _how(entry: Value, loss: Value, backward: Backward) -> Literal["carried", "computed once", "two losses"]:
+    then, now = backward.call.context, loss.context
+    if entry.context.run == then.run and entry.context.loops[: len(then.loops)] == then.loops:
+        return "two losses" if now.loops[: len(then.loops)] == then.loops and now.run == then.run else "carried"
+    return "computed once" if loss.order > backward.call.order else "two losses"

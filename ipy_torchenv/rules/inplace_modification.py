@@ -1,0 +1,222 @@
+"""The rule `inplace-modification`."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.facts import Optimizer, Overwritten, Raised, Tensor
+from ipy_torchenv.core.flow import Kind, Value
+from ipy_torchenv.core.units import Site
+from ipy_torchenv.core.wording import quoted
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
+from ipy_torchenv.rules.common.shared_graph import find_shared, graph_behind
+
+SUMMARY = "an in-place op changes a tensor that autograd still needs"
+EXPLANATION = """
+Many ops save their input or their result for backward. `+=`, `x[i] = ...`, a method that ends in `_`, `inplace=True`
+and an optimizer's step all overwrite a tensor, and if it was saved, backward raises. torch's message names the op that
+suffered; this rule looks for the line that wrote.
+
+A leaf that requires grad may be changed in place only while gradients are off.
+"""
+BAD = """
+w = torch.ones(4, requires_grad=True)
+out = w.sigmoid()
+out += 1
+out.sum().backward()
+"""
+GOOD = """
+w = torch.ones(4, requires_grad=True)
+out = w.sigmoid()
+out = out + 1
+out.sum().backward()
+"""
+
+
+def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    if error := evidence.raised("leaf Variable that requires grad is being used in an in-place"):
+        yield _leaf_written(evidence, error)
+    if error := evidence.raised("modified by an inplace operation"):
+        failed = evidence.failed_backward
+        loss = failed and failed.loss
+        yield _overwritten(evidence, loss, loss.label if loss else "backward", error)
+    for name, tensor in evidence.asked_tensors():
+        value = evidence.value_of(tensor)
+        # After a backward with `retain_graph=True` and a step, an outdated graph is normal.
+        used = any(value in each.loss.ancestry() for each in evidence.backwards)
+        if tensor.graph and tensor.graph.overwritten and not (used or tensor.graph.freed):
+            yield _overwritten(evidence, value, name, None, tensor)
+
+
+def _leaf_written(evidence: Evidence, error: Raised) -> Diagnosis:
+    writes = [value.writes for value in evidence.failed_values if value.writes]
+    frame = error.user_frames[-1] if error.user_frames else None
+    leaves = {text: thing for text, thing in frame.operands.items() if isinstance(thing, Tensor)} if frame else {}
+    leaf = next((thing for thing in leaves.values() if thing.trainable), None)
+    typed = next((text for text, thing in leaves.items() if thing is leaf), writes[-1].label if writes else "a leaf")
+    name = leaf.name if leaf and not leaf.local else typed
+    return Diagnosis(
+        "error",
+        [name, typed],
+        f"`{name}` is a leaf that requires grad, and is changed in place while gradients are on",
+        "to update or initialise it, put this line under `with torch.no_grad():`; in a forward pass, use a `.clone()`",
+        evidence.error_location,
+        about=[leaf],
+        causes=[error],
+    )
+
+
+def _overwritten(
+    evidence: Evidence, loss: Value | None, name: str, error: Raised | None, asked: Tensor | None = None
+) -> Diagnosis:
+    tensor = asked or (loss and loss.thing)
+    seen = tensor.graph.overwritten if isinstance(tensor, Tensor) and tensor.graph else None
+    graph = list(graph_behind(loss)) if loss else []
+    of_parameter = bool(seen and seen.tensor and seen.tensor.trainable)
+    writers = [] if of_parameter else _writes(evidence, graph, error)
+    found = (
+        _by_write(writers[0], name)
+        if len(writers) == 1
+        else None
+        if writers or not loss
+        else _by_step(evidence, loss, graph, seen)
+    ) or _unlocated(name, seen, writers)
+    about = [tensor, *found.about, *evidence.facts.leaves_in(loss.reach if loss else 0)]
+    return found._replace(about=about, causes=[error, tensor])
+
+
+def _writes(evidence: Evidence, graph: list[Value], error: Raised | None) -> list[Value]:
+    """The in-place ops, one for each line, on a tensor that an op of this graph had saved by then."""
+    saved_at: dict[Value, int] = {}
+    for value in sorted(graph, key=lambda value: -value.order):
+        if _op_name(value) in vocabulary.SAVES_OUTPUT:
+            saved_at[_base(value)] = value.order
+        elif vocabulary.computes(value) and _op_name(value) not in vocabulary.SAVES_NOTHING:
+            kept = [source for source in value.inputs if _is_saved_by(source, value)]
+            saved_at.update((_base(source), value.order) for source in kept)
+    writes = [(value, _base(value.writes)) for value in evidence.flow.values if value.writes]
+    guilty = [write for write, target in writes if saved_at.get(target, write.order) < write.order]
+    op = re.search(r"output \d+ of ([A-Za-z]+?)(Backward\d*)?,", error.message) if error else None
+    named = [
+        each
+        for each in guilty
+        if op and each.writes and op[1].lower() == _op_name(each.writes).lower().replace("_", "")
+    ]
+    return list({_written_at(each): each for each in named or guilty}.values())
+
+
+def _is_saved_by(source: Value, op: Value) -> bool:
+    """A product saves each factor only for the gradient of the other."""
+    return (
+        op.op not in ("mul", "div", "matmul")
+        or any(other.reach for other in op.inputs if other is not source)
+        or op.inputs == (source,)
+    )
+
+
+def _base(value: Value) -> Value:
+    """The tensor whose memory a view or an in-place result shares."""
+    while value.inputs and (value.op in vocabulary.VIEWS | {"detach"} or _is_slice(value) or value.writes):
+        value = value.writes or value.inputs[0]
+    return value
+
+
+def _is_slice(value: Value) -> bool:
+    return value.kind is Kind.PART and value.op[0] == "[" and isinstance(value.site.node, ast.Subscript)
+
+
+def _op_name(value: Value) -> str:
+    layer = value.inputs[0].thing if value.kind is Kind.APPLY else None
+    return value.op or (layer.type_name if layer else "")
+
+
+def _written_at(write: Value) -> Site:
+    return write.inputs[0].site if write.kind is Kind.APPLY else write.site
+
+
+def _by_write(write: Value, loss: str) -> Diagnosis:
+    target = write.writes or write
+    node = write.site.node
+    name = ast.unparse(node.target) if isinstance(node, ast.AugAssign) else target.name or target.label
+    if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
+        fix = f"{name} = {ast.unparse(ast.BinOp(node.target, node.op, node.value))}"
+    elif write.kind is Kind.APPLY or write.keyword("inplace"):
+        fix = "leave out `inplace=True`"
+    elif write.op.endswith("_"):
+        fix = f"use `{write.op[:-1]}` and assign its result, in place of `{write.op}`"
+    else:
+        name = _base(target).name or name
+        fix = f"write into a copy, made by `{name} = {name}.clone()`, or collect the parts and `torch.stack` them"
+    if write.context.off:
+        fix = f"make this change after the backward of `{loss}`, or compute `{loss}` again after it"
+    return Diagnosis(
+        "error",
+        [name, target.label],
+        f"`{name}` is changed in place after it was saved for backward",
+        fix,
+        _written_at(write).location,
+        f"The backward of `{loss}` needs its old value.",
+        about=[target.thing],
+    )
+
+
+def _by_step(evidence: Evidence, loss: Value, graph: list[Value], seen: Overwritten | None) -> Diagnosis | None:
+    changed = seen.tensor.bit if seen and seen.tensor and seen.tensor.bit else loss.reach
+    uses = [value for value in graph if vocabulary.computes(value) and _uses_directly(value, changed)]
+    first_use = min((value.order for value in uses), default=len(evidence.flow.values))
+    retaining = [each for each in evidence.backwards if each.retains_graph and each is not evidence.failed_backward]
+    shared = find_shared(loss, retaining)
+    if shared and shared.how in ("carried", "computed once"):
+        return Diagnosis(
+            "error",
+            [shared.name],
+            f"`{shared.name}` keeps a graph from before the last update of the weights",
+            f"drop `retain_graph=True`, and `.detach()` `{shared.name}` or compute it anew for each step",
+            shared.site.location,
+            "`retain_graph=True` kept that graph, but the weights that it saved have been changed in place since.",
+        )
+    for step in evidence.steps:
+        optimizer = step.optimizer.thing
+        if isinstance(optimizer, Optimizer) and optimizer.bits & changed and step.call.order > first_use:
+            owners = evidence.owners(optimizer.bits & loss.reach)
+            return Diagnosis(
+                "error",
+                [optimizer.name, *names(owners)],
+                f"`{optimizer.name}.step()` changes {quoted(names(owners))} before the backward of `{loss.label}`",
+                f"compute `{loss.label}` after this step, or run every backward before the first step",
+                step.call.site.location,
+                f"`{loss.label}` was computed from the weights as they were before, and its backward needs those.",
+                about=[optimizer],
+            )
+    by_hand = [
+        each
+        for each in evidence.flow.values[first_use:]
+        if each.writes and each.writes.reach & changed and each.context.off
+    ]
+    return _by_write(by_hand[0], loss.label) if by_hand else None
+
+
+def _uses_directly(value: Value, bits: int) -> bool:
+    return any(source.reach & bits and not vocabulary.computes(source) for source in value.inputs) or any(
+        source.declared and source.reach & bits for source in value.inputs
+    )
+
+
+def _unlocated(loss: str, seen: Overwritten | None, suspects: list[Value]) -> Diagnosis:
+    known = seen.tensor.name if seen and seen.tensor else ""
+    shape = f" of shape {list(seen.shape)}" if seen and seen.shape is not None else ""
+    saved_by = f" by `{seen.saved_by}`" if seen else ""
+    lines = [str(_written_at(each).location) for each in suspects]
+    return Diagnosis(
+        "error",
+        [known or loss],
+        f"{f'`{known}`' if known else f'a tensor{shape}'} was saved{saved_by} for the backward of `{loss}`, and then changed in place",
+        "replace the in-place op on it (`+=`, `x[i] = ...`, a method ending in `_`, `inplace=True`) by one that makes a new tensor",
+        None,
+        f"It is one of the writes at {'; '.join(lines)}."
+        if lines
+        else "The source does not show which line wrote to it.",
+    )

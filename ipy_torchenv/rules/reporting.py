@@ -1,0 +1,120 @@
+"""Runs the rules and assembles the report."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Container, Iterator
+from typing import Any
+
+from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing, bits_of
+from ipy_torchenv.core.findings import MOST_SUBJECTS, SEVERITIES, Finding, Reach, ReportData, TensorSummary
+from ipy_torchenv.core.wording import agree, count
+from ipy_torchenv.rules import RULES
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+
+_LONGEST_ERROR = 160
+
+
+def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
+    facts = evidence.facts
+    skipped = [*facts.skipped, *evidence.flow.skipped]
+    claimed: set[object] = set()
+    diagnoses = [(rule, found) for rule, found in _diagnoses(evidence, claimed, skipped) if rule not in ignored]
+    scope = _scope(evidence) if facts.asked else None
+    shown = [(rule, found) for rule, found in diagnoses if scope is None or not scope.isdisjoint(found.about)]
+    if elsewhere := len(diagnoses) - len(shown):
+        skipped.append(
+            f"{count(elsewhere, 'finding')} about other objects; a check without arguments shows {agree(elsewhere, 'it', 'them')}"
+        )
+    tensors = evidence.asked_tensors()
+    skipped += [f"the saved tensors of `{name}`: {t.graph.hidden}" for name, t in tensors if t.graph and t.graph.hidden]
+    findings = dict.fromkeys(_finding(rule, found) for rule, found in shown)
+    unexplained = None if facts.asked or facts.error is None or facts.error in claimed else _headline(facts)
+    return ReportData(
+        tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))),
+        tuple(_summary(facts, name, tensor) for name, tensor in tensors),
+        _checked(facts),
+        tuple(skipped),
+        unexplained,
+    )
+
+
+def _diagnoses(evidence: Evidence, claimed: set[object], skipped: list[str]) -> Iterator[tuple[str, Diagnosis]]:
+    for name, rule in RULES.items():
+        try:
+            found = [each._replace(causes={*each.causes} - {None}) for each in rule.diagnose(evidence)]
+        except Exception as error:  # one rule's bug must not cost the user the other findings
+            logging.getLogger("ipy_torchenv").debug("%s failed", name, exc_info=True)
+            skipped.append(f"the rule {name}, which failed with {type(error).__name__}: {error}")
+            continue
+        for diagnosis in found:
+            # An error has one explanation, but a rule may find several objects with the fault that caused it.
+            own = set(diagnosis.causes) - {evidence.facts.error}
+            repeats = own & claimed or (
+                evidence.facts.error in diagnosis.causes
+                and evidence.facts.error in claimed
+                and not (own and name.startswith("unregistered"))
+            )
+            if not repeats:
+                claimed.update(diagnosis.causes)
+                yield name, diagnosis
+
+
+def _finding(rule: str, found: Diagnosis) -> Finding:
+    subjects = tuple(dict.fromkeys(filter(None, found.subjects)))[:MOST_SUBJECTS]
+    return Finding(rule, found.severity, subjects, found.message, found.fix, found.location, found.detail)
+
+
+def _scope(evidence: Evidence) -> set[Any]:
+    """What was asked about, all that it holds, and for a tensor all that it was computed from."""
+    facts = evidence.facts
+    scope: set[Thing] = {inner for thing in facts.asked.values() for inner in thing.within()}
+    for thing in list(scope):
+        if isinstance(thing, Optimizer):
+            scope.update(thing.parameters)
+        elif isinstance(thing, Tensor) and thing.graph:
+            scope.update(facts.leaves_in(thing.graph.reach))
+    for _, tensor in evidence.asked_tensors():
+        value = evidence.value_of(tensor)
+        used = [each.thing for each in value.ancestry() if each.thing] if value else []
+        scope.update(inner for thing in used for inner in thing.within())
+    return scope
+
+
+def _summary(facts: Facts, name: str, tensor: Tensor) -> TensorSummary:
+    shape = "tensor" if tensor.shape is None else str(list(tensor.shape)) if tensor.shape else "scalar"
+    description = f"{tensor.dtype} {shape} on {tensor.device}"
+    graph = tensor.graph
+    if graph is None:
+        return TensorSummary(
+            name, description, "leaf" if tensor.trainable else "no graph" if tensor.is_leaf else "unknown"
+        )
+    models = [model for model in facts.models if model.bits & graph.reach]
+    leaves = facts.leaves_in(graph.reach)
+    in_models = bits_of(tensor for model in models for tensor in model.all_parameters)
+    owners = [Reach(model.name, (model.bits & graph.reach).bit_count(), model.bits.bit_count()) for model in models]
+    owners += [Reach(leaf.name, 1, 1) for leaf in leaves if leaf.name and not leaf.bit & in_models]
+    backward: Any = (
+        "freed" if graph.freed else "overwritten" if graph.overwritten else "unknown" if graph.hidden else "ready"
+    )
+    return TensorSummary(
+        name, description, backward, graph.nodes, len(leaves), tuple(owners), graph.devices, graph.saved_bytes
+    )
+
+
+def _checked(facts: Facts) -> tuple[str, ...]:
+    if facts.asked:
+        return tuple(f"`{name}`" for name in facts.asked)
+    loose = [tensor for tensor in facts.of(Tensor) if not any(isinstance(each, Module) for each in tensor.lineage())]
+    models = [model for model in facts.models if model.all_tensors or model.user_defined]
+    kinds: dict[str, list[Any]] = {"model": models, "optimizer": facts.of(Optimizer), "tensor": loose}
+    numbers = {noun: sum(not thing.local for thing in things) for noun, things in kinds.items()}
+    return (
+        *(count(number, noun) for noun, number in numbers.items() if number),
+        *["the last error"] * bool(facts.error),
+    )
+
+
+def _headline(facts: Facts) -> str:
+    text = f"{facts.error.type_name}: {facts.error.message}".split("\n")[0].rstrip(": ") if facts.error else ""
+    return text if len(text) <= _LONGEST_ERROR else text[: _LONGEST_ERROR - 1] + "…"

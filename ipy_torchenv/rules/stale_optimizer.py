@@ -1,0 +1,181 @@
+"""The rule `stale-optimizer`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing, bits_of, union
+from ipy_torchenv.core.flow import Binding, Value
+from ipy_torchenv.core.wording import agree, quoted
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
+
+SUMMARY = "an optimizer holds the parameters of another model than the one being trained"
+EXPLANATION = """
+An optimizer keeps the tensors that it was given, not the model. After the model's cell has been run again, or a layer
+has been replaced, `step()` still goes to the old tensors. Nothing raises, and the new ones never change. A scheduler
+keeps its optimizer in the same way.
+
+It is a warning once the optimizer has stepped in vain, and a hint before that.
+"""
+BAD = """
+model = nn.Linear(4, 1)
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+model = nn.Linear(4, 1)
+model(torch.ones(4)).sum().backward()
+opt.step()
+"""
+GOOD = """
+model = nn.Linear(4, 1)
+model = nn.Linear(4, 1)
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+model(torch.ones(4)).sum().backward()
+opt.step()
+"""
+
+
+def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    for optimizer in evidence.facts.of(Optimizer):
+        if found := _stepped_in_vain(evidence, optimizer) or _outlived_its_model(evidence, optimizer):
+            yield found
+    yield from _stale_schedulers(evidence)
+
+
+def _stepped_in_vain(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | None:
+    backwards = evidence.latest_training(optimizer)
+    if not backwards:
+        return None
+    since = backwards[0].call.order
+    stepping = [step.optimizer.thing for step in evidence.steps if step.call.order > since]
+    if not all(isinstance(each, Optimizer) for each in stepping):
+        return None  # one that no longer exists may have done the work
+    reached = union(each.loss.reach for each in backwards)
+    unheld = reached & ~union(each.bits for each in stepping if isinstance(each, Optimizer))
+    idle = optimizer.bits & ~reached
+    replaced = _replacement(evidence, optimizer, unheld)
+    if replaced and idle & _orphans(optimizer):
+        unheld &= replaced.value.reach
+    elif idle != optimizer.bits or any(value.dropped & idle for each in backwards for value in each.loss.ancestry()) or (any(tensor.has_grad and tensor.name for tensor in optimizer.parameters) and not replaced):
+        return None
+    victims = evidence.owners(unheld)
+    return _stale(evidence, optimizer, victims, replaced, used=True) if victims and idle else None
+
+
+def _outlived_its_model(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | None:
+    if not _orphans(optimizer) or optimizer.local:
+        return None
+    replaced = _replacement(evidence, optimizer, ~evidence.facts.optimised)
+    if replaced is None or replaced.value.thing is None:
+        return _without_source(evidence, optimizer)
+    later = evidence.flow.values[replaced.order :]
+    uses = [value for value in later if any(source.thing is optimizer for source in value.inputs)]
+    new = evidence.owners(replaced.value.reach & ~evidence.facts.optimised)
+    trained = any(tensor.has_grad for tensor in evidence.facts.leaves_in(replaced.value.reach))
+    handed_on = any(replaced.value.reach & source.reach for use in uses for source in use.inputs)
+    in_use = any(
+        source.reach & replaced.value.reach for value in later if vocabulary.computes(value) for source in value.inputs
+    )
+    if not new or (in_use and not (handed_on and trained)):
+        return None  # the new model has a life without this optimizer, such as inference
+    return _stale(evidence, optimizer, new, replaced, used=handed_on and trained)
+
+
+def _without_source(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | None:
+    """With only the objects to go by: a model of the very same shapes that nothing trains."""
+    if evidence.value_of(optimizer) and evidence.value_of(optimizer) in evidence.flow.ops(optimizer.type_name):
+        return None
+    shapes = [tensor.shape for tensor in optimizer.parameters]
+    for model in evidence.facts.models:
+        if [tensor.shape for tensor in model.all_parameters] == shapes and model.bits & ~evidence.facts.optimised:
+            asked = {optimizer, model} <= set(evidence.facts.asked.values())
+            return _stale(
+                evidence, optimizer, evidence.owners(model.bits & ~evidence.facts.optimised), None, used=asked
+            )
+    return None
+
+
+def _orphans(optimizer: Optimizer) -> int:
+    """Its parameters that belong to no model any more, although a loop variable may still hold one."""
+
+    def is_orphan(tensor: Tensor) -> bool:
+        return not tensor.name or (
+            tensor.is_parameter and not any(isinstance(each, Module) for each in tensor.lineage())
+        )
+
+    return bits_of(filter(is_orphan, optimizer.parameters))
+
+
+def _replacement(evidence: Evidence, optimizer: Optimizer, bits: int) -> Binding | None:
+    """The assignment, after the optimizer was made, that put new parameters in the place of those it was given."""
+    made = evidence.value_of(optimizer)
+    if made is None:
+        return None
+    given = set(made.ancestry(lambda value: not value.is_module))
+    for binding in reversed(evidence.flow.bindings):
+        if binding.order <= made.order:
+            break
+        thing = binding.value.thing
+        is_new = binding.value.order > made.order and isinstance(thing, Module | Tensor) and thing.bits & bits
+        is_part = binding.holder and binding.holder.reach & union(value.reach for value in given)
+        if is_new and (is_part or _succeeds(binding, given)):
+            return binding
+    return None
+
+
+def _succeeds(binding: Binding | None, given: set[Value]) -> bool:
+    """Whether the name once held one of these values, however often it has been bound since."""
+    while binding and binding.previous:
+        if binding.previous in given:
+            return True
+        earlier = [
+            each for each in binding.previous.bindings if each.name == binding.name and each.order < binding.order
+        ]
+        binding = earlier[0] if earlier else None
+    return False
+
+
+def _stale(
+    evidence: Evidence, optimizer: Optimizer, victims: list[Thing], replaced: Binding | None, *, used: bool
+) -> Diagnosis:
+    made = evidence.value_of(optimizer)
+    created = made.bindings[0].site if made and made.bindings else None
+    new, them = quoted(names(victims)), agree(len(victims), "it", "them")
+    detail = f"`{optimizer.name}.step()` {'changes' if used else 'would change'} only tensors that are not in use, and never {new}."
+    if replaced:
+        message = f"`{optimizer.name}` holds the parameters of an earlier {new}"
+        detail = f"{new} was replaced at {replaced.site.location}, after `{optimizer.name}` was made. " + detail
+        again = f": `{created.text}`" if created and isinstance(created.node, ast.Assign) else ""
+        fix = f"make the optimizer again after that{again}"
+    else:
+        held = quoted(names(evidence.owners(optimizer.bits))) or "a model that no longer exists"
+        message = f"`{optimizer.name}` holds the parameters of {held}, not those of {new}"
+        fix = f"make the optimizer from the parameters of {new}, so that it trains {them}"
+    return Diagnosis(
+        "warning" if used else "hint",
+        [optimizer.name, *names(victims)],
+        message,
+        fix,
+        created and created.location,
+        detail,
+        about=[optimizer, *(thing for victim in victims for thing in victim.within())],
+        causes=[optimizer, *(tensor for victim in victims for tensor in victim.within())],
+    )
+
+
+def _stale_schedulers(evidence: Evidence) -> Iterator[Diagnosis]:
+    latest = {call.inputs[0].thing: call for call in evidence.flow.ops("step") if call.inputs}
+    for scheduler, call in latest.items():
+        old = scheduler.members.get(".optimizer") if scheduler and not scheduler.user_defined else None
+        stepping = [step.optimizer.thing for step in evidence.steps if step.call.context.run == call.context.run]
+        if scheduler and isinstance(old, Optimizer) and old.parent is scheduler and stepping and old not in stepping:
+            made = evidence.value_of(scheduler)
+            for new in (each for each in stepping[:1] if isinstance(each, Optimizer)):
+                yield Diagnosis(
+                    "warning",
+                    [scheduler.name, new.name],
+                    f"`{scheduler.name}` sets the learning rate of an earlier optimizer, not that of `{new.name}`",
+                    f"make the scheduler again after `{new.name}`",
+                    made and made.site.location,
+                    about=[scheduler, new],
+                )

@@ -1,0 +1,172 @@
+"""The rule `unregistered-submodule`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.facts import Module, Tensor, Thing, bits_of
+from ipy_torchenv.core.findings import Severity
+from ipy_torchenv.core.flow import Binding
+from ipy_torchenv.core.wording import agree, count, quoted
+from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
+from ipy_torchenv.rules.common.plain_attributes import PlainAttribute, folded, is_trained_otherwise, plain_attributes
+
+SUMMARY = "a model uses layers that it does not own"
+EXPLANATION = """
+A module owns the layers that are assigned to it directly, or through `nn.ModuleList`, `nn.ModuleDict` or
+`nn.Sequential`. Layers in a plain list, tuple, dict or object run in `forward` like any other, but `parameters()`,
+`.to()`, `.eval()` and `state_dict()` pass them by. A layer that is built inside `forward` gets new random weights on
+every call.
+
+A list that only repeats registered layers is fine. Layers that are frozen, trained by some optimizer, or have a
+variable of their own and get no gradient may be hidden on purpose, and give a hint at most.
+"""
+BAD = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = [nn.Linear(4, 4), nn.Linear(4, 4)]
+        self.head = nn.Linear(4, 1)
+
+model = Net()
+"""
+GOOD = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        self.head = nn.Linear(4, 1)
+
+model = Net()
+"""
+
+
+def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    alike: dict[object, list[Diagnosis]] = {}
+    for attribute in plain_attributes(evidence):
+        if diagnosis := _hidden_layers(evidence, attribute):
+            alike.setdefault((attribute.owner.type_name, attribute.step), []).append(diagnosis)
+    yield from map(folded, alike.values())
+    yield from _built_in_forward(evidence)
+
+
+def _hidden_layers(evidence: Evidence, attribute: PlainAttribute) -> Diagnosis | None:
+    model = attribute.model
+    registered = set(model.all_tensors)
+    layers = [
+        layer
+        for layer in attribute.held.contents(Module)
+        if attribute.owner not in layer.tree and not registered.issuperset(layer.all_parameters)
+    ]
+    missing = list(dict.fromkeys(t for layer in layers for t in layer.all_parameters if t not in registered))
+    if not missing:
+        return None
+    explains = _explains_error(evidence, model, layers, missing)
+    severity = "error" if explains else _severity(evidence, attribute, layers, missing)
+    if severity is None:
+        return None
+    untrained = bits_of(missing) & ~evidence.facts.optimised
+    trainers = quoted(names(evidence.optimizers_of(model.bits))[:1]) or "an optimizer made from those"
+    harm = f"{trainers} does not train them" if untrained else "`state_dict()` does not save them"
+    return Diagnosis(
+        severity,
+        [attribute.name],
+        f"`{attribute.name}` is {_what(attribute.held)}, so `{model.name}` does not own "
+        + ("it" if isinstance(attribute.held, Module) else f"the {count(len(layers), 'layer')} in it"),
+        _fix(attribute.held, attribute.assignment),
+        attribute.location,
+        f"{agree(len(layers), 'Its', 'Their')} {count(len(missing), 'parameter')} {agree(len(missing), 'is', 'are')} "
+        f"missing from `{model.name}.parameters()`: {harm}, `.to()` does not move them.",
+        about=[attribute.owner, *missing],
+        causes=[*missing, *[evidence.facts.error] * explains],
+    )
+
+
+def _explains_error(evidence: Evidence, model: Module, layers: list[Module], missing: list[Tensor]) -> bool:
+    if evidence.raised("optimizer got an empty parameter list"):
+        given = {each.thing for value in evidence.failed_values for each in value.inputs}
+        return not model.all_parameters and (not evidence.failed_values or bool(given.intersection(model.tree)))
+    error = evidence.raised(f"{operands.DEVICE_ERROR}|{operands.DTYPE_ERROR}")
+    if not (error and operands.involved(error).intersection(inner for layer in layers for inner in layer.tree)):
+        return False
+    usual = {(tensor.device, tensor.dtype) for tensor in model.all_parameters}
+    return not usual.issuperset((tensor.device, tensor.dtype) for tensor in missing)
+
+
+def _severity(
+    evidence: Evidence, attribute: PlainAttribute, layers: list[Module], missing: list[Tensor]
+) -> Severity | None:
+    untrained = [tensor for tensor in missing if tensor.trainable and not tensor.bit & evidence.facts.optimised]
+    gets_gradient = any(tensor.has_grad for tensor in untrained)
+    named_elsewhere = all(layer.parent is None for layer in layers)
+    if not untrained:
+        return None if named_elsewhere or not any(tensor.trainable for tensor in missing) else "hint"
+    if any("parameters" in module.methods for module in (attribute.owner, attribute.model)):
+        return None  # the class has its own idea of what its parameters are
+    if is_trained_otherwise(evidence, bits_of(untrained)):
+        return "hint"
+    idle = not gets_gradient and any(tensor.has_grad for tensor in attribute.model.all_parameters)
+    return "hint" if idle or (named_elsewhere and not gets_gradient) else "warning"
+
+
+def _what(held: Thing) -> str:
+    if isinstance(held, Module):
+        return "not assigned as an attribute of the instance"
+    return f"a plain {held.type_name}" if held.is_container else f"a `{held.type_name}`, which is not a module"
+
+
+def _fix(held: Thing, assignment: Binding | None) -> str:
+    if isinstance(held, Module):
+        return "assign the layer to `self` in `__init__`"
+    if not held.is_container:
+        return f"make `{held.type_name}` a subclass of `nn.Module`, or keep the layers in an `nn.ModuleDict`"
+    wrapper = "nn.ModuleDict" if "dict" in held.type_name.lower() else "nn.ModuleList"
+    if not all(isinstance(member, Module) for member in held.members.values()):
+        return f"use an `{wrapper}` for it, and an `nn.ModuleList` or `nn.ModuleDict` for each container inside it"
+    given = getattr(assignment.site.node, "value", None) if assignment else None
+    text = ast.unparse(given) if given else ""
+    text = "" if text in ("[]", "{}", "()", "list()", "dict()") else text
+    return f"{assignment.name} = {wrapper}({text})" if assignment and len(text) < 90 else f"wrap it in `{wrapper}(...)`"
+
+
+def _built_in_forward(evidence: Evidence) -> Iterator[Diagnosis]:
+    by_method = {
+        module.methods["forward"]: module
+        for module in reversed(evidence.facts.of(Module))
+        if "forward" in module.methods
+    }
+    for code, module in by_method.items():
+        unit = evidence.flow.unit_of(code)
+        methods = [node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef)] if unit else []
+        for method in methods:
+            if unit and min(each.lineno for each in [method, *method.decorator_list]) == code.line:
+                for call in list(_fresh_layers(method))[:1]:
+                    layer = ast.unparse(call.func)
+                    yield Diagnosis(
+                        "hint" if layer.endswith("Norm") else "warning",  # these start as the identity, not at random
+                        [module.name, f"{module.type_name}.forward"],
+                        f"`{module.type_name}.forward` builds a new `{layer}` on every call",
+                        f"build it once in `__init__`, as `self.layer = {layer}(...)`, and call that in `forward`",
+                        unit.location(call.lineno),
+                        "Each call starts from fresh weights, so that layer never learns.",
+                        about=[module, *module.all_parameters],
+                    )
+
+
+def _fresh_layers(method: ast.FunctionDef) -> Iterator[ast.Call]:
+    """Leaves out a layer that is built once on demand, and one whose weights are filled in by hand."""
+    nodes = list(ast.walk(method))
+    branches = [node for node in nodes if isinstance(node, ast.If) and "self" in ast.unparse(node.test)]
+    on_demand = {node for branch in branches for node in ast.walk(branch)}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    filled = {ast.unparse(node.value) for node in attributes if node.attr in ("weight", "load_state_dict")}
+    assignments = [node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in filled]
+    excused = on_demand | {node for assignment in assignments for node in ast.walk(assignment)}
+    for node in nodes:
+        if isinstance(node, ast.Call) and node not in excused:
+            package, _, name = ast.unparse(node.func).rpartition(".")
+            if package in ("", "nn", "torch.nn") and vocabulary.is_trainable_layer(name):
+                yield node
