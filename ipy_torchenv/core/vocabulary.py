@@ -7,42 +7,42 @@ import re
 from ipy_torchenv.core.flow import Kind, Value
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-DETACHES = _words("detach detach_ .data state_dict")
-TO_PYTHON = _words("item tolist numpy")
-HAS_NO_GRADIENT = _words(
+DETACHES = words("detach detach_ .data state_dict")
+TO_PYTHON = words("item tolist numpy")
+HAS_NO_GRADIENT = words(
     "argmax argmin argsort sample multinomial long int bool byte short char eq ne lt le gt ge compare nonzero"
     " bucketize searchsorted .indices"
 )
-GIVES_INDICES_SECOND = _words("max min topk sort median mode kthvalue")
+GIVES_INDICES_SECOND = words("max min topk sort median mode kthvalue")
 # Their result does not depend on the values of their input.
-METADATA = _words(
+METADATA = words(
     ".shape .device .dtype .ndim .requires_grad .grad .grad_fn .is_leaf .training size dim numel len range isinstance"
     " zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full deepcopy"
     " print format str"
 )
-ONLY_RECEIVER_COUNTS = _words("to type_as view_as expand_as reshape_as")
+ONLY_RECEIVER_COUNTS = words("to type_as view_as expand_as reshape_as")
 # They hand on the objects that they are given, in any grad mode.
-HANDS_ON = _words(
+HANDS_ON = words(
     "parameters named_parameters children named_children modules named_modules list tuple dict zip enumerate"
     " reversed iter next chain filter values items get getattr tqdm"
 )
-DEVICE_MOVES = _words("to cuda cpu xpu")
-DTYPE_CASTS = _words("to type type_as float double half bfloat16 long int")
-MODULE_RETURNS_ITSELF = _words("to cuda cpu xpu to_empty float double half bfloat16 train eval apply requires_grad_")
-FACTORIES = _words(
+DEVICE_MOVES = words("to cuda cpu xpu")
+DTYPE_CASTS = words("to type type_as float double half bfloat16 long int")
+MODULE_RETURNS_ITSELF = words("to cuda cpu xpu to_empty float double half bfloat16 train eval apply requires_grad_")
+FACTORIES = words(
     "zeros ones empty full rand randn randint randperm arange linspace logspace eye normal tensor as_tensor Tensor"
     " FloatTensor DoubleTensor LongTensor IntTensor from_numpy load"
 )
-VIEWS = _words("view reshape flatten squeeze unsqueeze transpose permute t .T expand narrow select chunk split unbind")
-SAVES_OUTPUT = _words(
+VIEWS = words("view reshape flatten squeeze unsqueeze transpose permute t .T expand narrow select chunk split unbind")
+SAVES_OUTPUT = words(
     "relu relu_ sigmoid tanh exp expm1 sqrt rsqrt softmax log_softmax reciprocal tan norm logsumexp cumprod prod std"
     " ReLU Sigmoid Tanh Softmax LogSoftmax"
 )
-SAVES_NOTHING = VIEWS | _words(
+SAVES_NOTHING = VIEWS | words(
     "add add_ sub sub_ neg sum mean clone cat concat stack contiguous to float setitem copy_ append dropout Dropout"
     " Identity Flatten"
 )

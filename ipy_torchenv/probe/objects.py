@@ -38,7 +38,7 @@ _BY_KEY = (nn.ModuleDict, nn.ParameterDict)
 
 class Scanner:
     def __init__(self) -> None:
-        self.found: dict[int, tuple[object, Thing]] = {}  # holds each object, so that no id is reused meanwhile
+        self.found: dict[int, tuple[Any, Thing]] = {}  # holds each object, so that no id is reused meanwhile
         self.leaves: list[Tensor] = []
         self.cut_short: dict[Thing, str] = {}
         self._classes: dict[int, ClassView | None] = {}

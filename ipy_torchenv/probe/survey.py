@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from typing import Any
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Facts, Tensor
@@ -44,8 +43,7 @@ def survey(
 def _add_graphs(scanner: Scanner, facts: Facts) -> None:
     walker = GraphWalker(scanner)
     asked = set(facts.asked.values())
-    found: list[tuple[Any, object]] = list(scanner.found.values())
-    for value, fact in found:
+    for value, fact in list(scanner.found.values()):
         if isinstance(fact, Tensor) and not fact.is_leaf:
             fact.graph = walker.graph_of(value, measure=fact in asked)
 

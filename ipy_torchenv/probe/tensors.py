@@ -14,6 +14,7 @@ from ipy_torchenv.core.facts import Tensor
 from ipy_torchenv.torch_private import TENSOR_BASE
 
 _UNREADABLE = (RuntimeError, ValueError)  # nested tensors have no shape, some views no `grad_fn`
+_NOT_YET_SHAPED = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
 def read(tensor: torch.Tensor, attribute: str, default: Any = None) -> Any:
@@ -24,7 +25,7 @@ def read(tensor: torch.Tensor, attribute: str, default: Any = None) -> Any:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    sizes = None if issubclass(type(tensor), torch.nn.parameter.UninitializedTensorMixin) else read(tensor, "shape")
+    sizes = None if issubclass(type(tensor), _NOT_YET_SHAPED) else read(tensor, "shape")
     return tuple(sizes) if sizes is not None and all(type(size) is int for size in sizes) else None
 
 

@@ -96,32 +96,24 @@ def _made_on_the_spot(evidence: Evidence, error: Raised, met: list[Operand]) -> 
 def _misplaced(evidence: Evidence, error: Raised, met: list[Operand]) -> Diagnosis:
     # What is still on the CPU has been forgotten. Between two accelerators, data goes to the weights.
     target = max(met, key=lambda operand: (operand.trait != "cpu", operand.is_weight))
-    stray = max(
-        (each for each in met if each.trait != target.trait),
-        key=lambda each: each.thing.shape != () if not each.is_weight else True,
-    )
+    strays = [operand for operand in met if operand.trait != target.trait]
+    stray = max(strays, key=lambda operand: getattr(operand.thing, "shape", None) != ())  # a CPU scalar is allowed
     culprit = operands.as_user_knows(stray, error, device_of)
     other = operands.as_user_knows(target, error, device_of)
-    name = culprit.name if culprit else f"the input of {other.name}" if other else stray.text
+    name = culprit.name if culprit else other.name if other else stray.text
     discarded = culprit and operands.discarded_conversion(evidence, culprit, vocabulary.DEVICE_MOVES)
     if discarded:
         fix, location = f"{discarded.inputs[0].name or name} = {discarded.site.text}", discarded.site.location
         detail = f"`{discarded.site.text}` returns a new tensor, which is not kept."
     else:
-        move = f'{name}.to("{target.trait}")'
-        fix = (
-            move
-            if isinstance(culprit, Module)
-            else f"{name} = {move}"
-            if culprit
-            else f'move it with `.to("{target.trait}")`'
-        )
+        fix = operands.conversion(culprit, f'.to("{target.trait}")')
         location = _made_at(evidence, culprit, stray.trait) if culprit else evidence.error_location
         detail = f"They meet at {evidence.error_location}." if evidence.error_location not in (None, location) else ""
+    subject, partner = f"`{name}`" if culprit else "a tensor", f"`{other.name}`" if other else "what it meets"
     return Diagnosis(
         "error",
         [name],
-        f"{f'`{name}`' if culprit else 'a tensor'} is on {stray.trait}, but {f'`{other.name}`' if other else 'what it meets'} is on {target.trait}",
+        f"{subject} is on {stray.trait}, but {partner} is on {target.trait}",
         fix,
         location,
         detail,

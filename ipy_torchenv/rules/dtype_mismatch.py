@@ -77,11 +77,9 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             if from_numpy and "dtype" not in made.keywords
             else ""
         )
-    elif culprit:
-        fix = f"{culprit.name}{cast}" if isinstance(culprit, Module) else f"{culprit.name} = {culprit.name}{cast}"
-        location = value.bindings[0].site.location if value and value.bindings else None
     else:
-        fix, location = f"convert it with `{cast}`", evidence.error_location
+        fix = operands.conversion(culprit, cast)
+        location = value.bindings[0].site.location if value and value.bindings else evidence.error_location
     name = culprit.name if culprit else partner.name if partner else stray.text
     expectation = f"`{partner.name}` is {wanted}" if partner else f"the op at {evidence.error_location} needs {wanted}"
     yield Diagnosis(

@@ -46,7 +46,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     for name, tensor in evidence.asked_tensors():
         value = evidence.value_of(tensor)
         # After a backward with `retain_graph=True` and a step, an outdated graph is normal.
-        used = any(value in each.loss.ancestry() for each in evidence.backwards)
+        used = value and any(value in each.loss.ancestry() for each in evidence.backwards)
         if tensor.graph and tensor.graph.overwritten and not (used or tensor.graph.freed):
             yield _overwritten(evidence, value, name, None, tensor)
 
@@ -72,18 +72,15 @@ def _leaf_written(evidence: Evidence, error: Raised) -> Diagnosis:
 def _overwritten(
     evidence: Evidence, loss: Value | None, name: str, error: Raised | None, asked: Tensor | None = None
 ) -> Diagnosis:
-    tensor = asked or (loss and loss.thing)
+    tensor = asked or (loss.thing if loss else None)
     seen = tensor.graph.overwritten if isinstance(tensor, Tensor) and tensor.graph else None
     graph = list(graph_behind(loss)) if loss else []
     of_parameter = bool(seen and seen.tensor and seen.tensor.trainable)
     writers = [] if of_parameter else _writes(evidence, graph, error)
-    found = (
-        _by_write(writers[0], name)
-        if len(writers) == 1
-        else None
-        if writers or not loss
-        else _by_step(evidence, loss, graph, seen)
-    ) or _unlocated(name, seen, writers)
+    found = _by_write(writers[0], name) if len(writers) == 1 else None
+    if loss and not writers:
+        found = _by_step(evidence, loss, graph, seen)
+    found = found or _unlocated(name, seen, writers)
     about = [tensor, *found.about, *evidence.facts.leaves_in(loss.reach if loss else 0)]
     return found._replace(about=about, causes=[error, tensor])
 
@@ -210,11 +207,12 @@ def _unlocated(loss: str, seen: Overwritten | None, suspects: list[Value]) -> Di
     shape = f" of shape {list(seen.shape)}" if seen and seen.shape is not None else ""
     saved_by = f" by `{seen.saved_by}`" if seen else ""
     lines = [str(_written_at(each).location) for each in suspects]
+    subject = f"`{known}`" if known else f"a tensor{shape}"
     return Diagnosis(
         "error",
         [known or loss],
-        f"{f'`{known}`' if known else f'a tensor{shape}'} was saved{saved_by} for the backward of `{loss}`, and then changed in place",
-        "replace the in-place op on it (`+=`, `x[i] = ...`, a method ending in `_`, `inplace=True`) by one that makes a new tensor",
+        f"{subject} was saved{saved_by} for the backward of `{loss}`, and then changed in place",
+        "replace the `+=`, `x[i] = ...`, method ending in `_` or `inplace=True` by an op that makes a new tensor",
         None,
         f"It is one of the writes at {'; '.join(lines)}."
         if lines

@@ -62,7 +62,7 @@ def _op_after_creation(evidence: Evidence, binding: Binding) -> Diagnosis | None
         f"`{value.label}` is not a leaf: {_op_words(value)} comes after it was made to require grad",
         _make_leaf(binding, value),
         binding.site.location,
-        f"The gradient goes to the tensor before that op, so `{value.label}.grad` stays None and no optimizer takes it.",
+        f"The gradient goes to the tensor before that op: `{value.label}.grad` stays None, and optimizers refuse it.",
         about=[tensor],
         causes=[tensor, error],
     )

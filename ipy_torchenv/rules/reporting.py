@@ -8,7 +8,7 @@ from typing import Any
 
 from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing, bits_of
 from ipy_torchenv.core.findings import MOST_SUBJECTS, SEVERITIES, Finding, Reach, ReportData, TensorSummary
-from ipy_torchenv.core.wording import agree, count
+from ipy_torchenv.core.wording import count
 from ipy_torchenv.rules import RULES
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
@@ -23,9 +23,7 @@ def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
     scope = _scope(evidence) if facts.asked else None
     shown = [(rule, found) for rule, found in diagnoses if scope is None or not scope.isdisjoint(found.about)]
     if elsewhere := len(diagnoses) - len(shown):
-        skipped.append(
-            f"{count(elsewhere, 'finding')} about other objects; a check without arguments shows {agree(elsewhere, 'it', 'them')}"
-        )
+        skipped.append(f"{count(elsewhere, 'finding')} about other objects, which a check without arguments shows")
     tensors = evidence.asked_tensors()
     skipped += [f"the saved tensors of `{name}`: {t.graph.hidden}" for name, t in tensors if t.graph and t.graph.hidden]
     findings = dict.fromkeys(_finding(rule, found) for rule, found in shown)
@@ -48,14 +46,9 @@ def _diagnoses(evidence: Evidence, claimed: set[object], skipped: list[str]) -> 
             skipped.append(f"the rule {name}, which failed with {type(error).__name__}: {error}")
             continue
         for diagnosis in found:
-            # An error has one explanation, but a rule may find several objects with the fault that caused it.
+            # An error has one explanation, but several faulty objects may have a share in it.
             own = set(diagnosis.causes) - {evidence.facts.error}
-            repeats = own & claimed or (
-                evidence.facts.error in diagnosis.causes
-                and evidence.facts.error in claimed
-                and not (own and name.startswith("unregistered"))
-            )
-            if not repeats:
+            if claimed.isdisjoint(own or diagnosis.causes):
                 claimed.update(diagnosis.causes)
                 yield name, diagnosis
 

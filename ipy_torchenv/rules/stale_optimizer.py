@@ -56,8 +56,10 @@ def _stepped_in_vain(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | No
     replaced = _replacement(evidence, optimizer, unheld)
     if replaced and idle & _orphans(optimizer):
         unheld &= replaced.value.reach
-    elif idle != optimizer.bits or any(value.dropped & idle for each in backwards for value in each.loss.ancestry()) or (any(tensor.has_grad and tensor.name for tensor in optimizer.parameters) and not replaced):
+    elif idle != optimizer.bits or any(value.dropped & idle for each in backwards for value in each.loss.ancestry()):
         return None
+    elif not replaced and any(tensor.has_grad and tensor.name for tensor in optimizer.parameters):
+        return None  # gradients may be copied in by hand, as for a shared model or master weights
     victims = evidence.owners(unheld)
     return _stale(evidence, optimizer, victims, replaced, used=True) if victims and idle else None
 
@@ -141,7 +143,7 @@ def _stale(
     made = evidence.value_of(optimizer)
     created = made.bindings[0].site if made and made.bindings else None
     new, them = quoted(names(victims)), agree(len(victims), "it", "them")
-    detail = f"`{optimizer.name}.step()` {'changes' if used else 'would change'} only tensors that are not in use, and never {new}."
+    detail = f"`{optimizer.name}.step()` {'never changes' if used else 'would never change'} {new}."
     if replaced:
         message = f"`{optimizer.name}` holds the parameters of an earlier {new}"
         detail = f"{new} was replaced at {replaced.site.location}, after `{optimizer.name}` was made. " + detail
@@ -156,7 +158,7 @@ def _stale(
         [optimizer.name, *names(victims)],
         message,
         fix,
-        created and created.location,
+        created.location if created else None,
         detail,
         about=[optimizer, *(thing for victim in victims for thing in victim.within())],
         causes=[optimizer, *(tensor for victim in victims for tensor in victim.within())],
@@ -176,6 +178,6 @@ def _stale_schedulers(evidence: Evidence) -> Iterator[Diagnosis]:
                     [scheduler.name, new.name],
                     f"`{scheduler.name}` sets the learning rate of an earlier optimizer, not that of `{new.name}`",
                     f"make the scheduler again after `{new.name}`",
-                    made and made.site.location,
+                    made.site.location if made else None,
                     about=[scheduler, new],
                 )

@@ -142,7 +142,7 @@ def _built_in_forward(evidence: Evidence) -> Iterator[Diagnosis]:
         unit = evidence.flow.unit_of(code)
         methods = [node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef)] if unit else []
         for method in methods:
-            if unit and min(each.lineno for each in [method, *method.decorator_list]) == code.line:
+            if unit and code.line in [method.lineno, *(each.lineno for each in method.decorator_list)]:
                 for call in list(_fresh_layers(method))[:1]:
                     layer = ast.unparse(call.func)
                     yield Diagnosis(

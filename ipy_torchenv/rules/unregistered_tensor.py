@@ -16,8 +16,8 @@ from ipy_torchenv.rules.common.plain_attributes import PlainAttribute, folded, i
 SUMMARY = "a model keeps a tensor that is neither a parameter nor a buffer"
 EXPLANATION = """
 A tensor that should learn must be an `nn.Parameter` that is assigned to the module, or kept in an `nn.ParameterList`.
-`requires_grad=True` is not enough, and `nn.Parameter(...).to(device)` may be a plain tensor again. A constant that should
-follow the model to another device must be a buffer.
+`requires_grad=True` is not enough, and `nn.Parameter(...).to(device)` may be a plain tensor again. A constant that
+should follow the model to another device must be a buffer.
 
 A constant is reported only once it has made an op fail. Results cached by `forward`, and tensors whose gradient is
 taken by hand, are left alone.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +26,7 @@ OUTPUT = Option("-o", "Return the result object.")
 QUIET = Option("-q", "Display nothing.")
 
 OPTIONS: dict[str, dict[str, Option]] = {}
+_parsers: dict[str, ArgumentParser] = {}
 
 
 def takes(operands: str, meaning: str, *options: Option) -> Callable[[Magic], Magic]:
@@ -37,15 +38,15 @@ def takes(operands: str, meaning: str, *options: Option) -> Callable[[Magic], Ma
             how = {"action": "append", "metavar": option.value} if option.value else {"action": "store_true"}
             argument(option.flag, help=option.help, **how)(magic)
         argument("operands", nargs="?", metavar=operands, help=meaning)(magic)
-        magic_arguments(magic.__name__)(magic)
+        _parsers[magic.__name__] = magic_arguments(magic.__name__)(magic).parser
         return magic
 
     return declare
 
 
-def parse(magic: Any, line: str, variables: Container[str] = ()) -> tuple[Namespace, str]:
+def parse(magic: str, line: str, variables: Container[str] = ()) -> tuple[Namespace, str]:
     """The options, wherever they stand, and the other words. `-x` is an operand if `x` is among `variables`."""
-    options = OPTIONS[magic.__name__]
+    options = OPTIONS[magic]
     words = list(_words(line))
     given, rest = [], []
     while words:
@@ -63,12 +64,12 @@ def parse(magic: Any, line: str, variables: Container[str] = ()) -> tuple[Namesp
         elif word in options or (re.fullmatch("-[a-z]+", word) and all(f"-{letter}" in options for letter in word[1:])):
             given.append(word)
         elif flag in ("-h", "--help"):
-            raise TorchEnvError(f"`%{magic.__name__}?` shows the help")
+            raise TorchEnvError(f"`%{magic}?` shows the help")
         elif re.match("--[a-zA-Z]", word) or (re.fullmatch("-[a-zA-Z]+", word) and word[1:] not in variables):
             raise unknown("option", flag, options)
         else:
             rest.append(word)
-    return magic.parser.parse_args(given), " ".join(rest)
+    return _parsers[magic].parse_args(given), " ".join(rest)
 
 
 def _words(line: str) -> Iterator[str]:

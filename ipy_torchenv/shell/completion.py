@@ -1,4 +1,4 @@
-"""Tab completion of options, devices, keys and rule names. Expressions are left to IPython."""
+"""Tab completion of options, devices, keys, rule names and variables."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
+from ipy_torchenv.api import notebook
 from ipy_torchenv.core.keys import KEYS
 from ipy_torchenv.shell.arguments import OPTIONS
 from ipy_torchenv.shell.guard import guarded
@@ -16,11 +17,13 @@ from ipy_torchenv.state import torch_import
 _MAGIC = re.compile(r"(?:^\s*|=\s*)%{1,2}(\w+)\s(.*)")
 
 
-@context_matcher(identifier="ipy_torchenv")
-def matcher(context: CompletionContext) -> Any:
+def _matches(context: CompletionContext) -> Any:
     fragment, candidates = _candidates(context.text_until_cursor, context.token) or ("", [])
     found = [SimpleCompletion(word, type="param") for word in candidates]
     return {"completions": found, "suppress": bool(found), "matched_fragment": fragment}
+
+
+matcher = context_matcher(identifier="ipy_torchenv")(_matches)
 
 
 @guarded
@@ -41,6 +44,10 @@ def _vocabulary(magic: str, arguments: str, fragment: str) -> Sequence[str]:
         from ipy_torchenv.rules import RULES
 
         return sorted(RULES)
+    if magic in ("check_graph", "torch_params") or fragment.startswith("$"):
+        # IPython completes `model.` after a magic, but not `mod`.
+        names = notebook.current.variables() if notebook.current and fragment else {}
+        return ["$" * fragment.startswith("$") + name for name in sorted(names)]
     if magic == "torch_env":
         assignment = re.search(r"(\w+)=\S*$", arguments)
         return _values(assignment[1]) if assignment else [f"{key}=" for key in KEYS]

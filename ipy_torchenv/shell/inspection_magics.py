@@ -56,7 +56,7 @@ class InspectionMagics(Magics):
 
         with as_usage_errors():
             variables = {**self._shell.user_ns, **(local_ns or {})}
-            options, text = parse(self.check_graph, line, variables)
+            options, text = parse("check_graph", line, variables)
             if options.explain:
                 if text or len(options.explain) > 1:
                     raise TorchEnvError("`--explain` takes one rule and no expressions")
@@ -88,7 +88,7 @@ class InspectionMagics(Magics):
 
         with as_usage_errors():
             variables = {**self._shell.user_ns, **(local_ns or {})}
-            options, text = parse(self.torch_params, line, variables)
+            options, text = parse("torch_params", line, variables)
             return _shown(options, inspection.params_named(_evaluated(text, variables)))
 
 

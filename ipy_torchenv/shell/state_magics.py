@@ -59,7 +59,7 @@ class StateMagics(Magics):
             %torch_device $device
         """
         with as_usage_errors():
-            options, words = parse(self.torch_device, line)
+            options, words = parse("torch_device", line)
             values = {"device": self._device(words, local_ns)} if words else {}
             if cell is None:
                 environment = ipy_torchenv.set_env(**values)
@@ -93,7 +93,7 @@ class StateMagics(Magics):
             %nograd off
         """
         with as_usage_errors():
-            options, word = parse(self.nograd, line)
+            options, word = parse("nograd", line)
             values = {"grad": _grad_mode(expressions.substitute(word, self._variables(local_ns)), options.inference)}
             if cell is None:
                 environment = ipy_torchenv.set_env(**values)
@@ -132,7 +132,7 @@ class StateMagics(Magics):
             %torch_env seed=0 autocast=bfloat16
         """
         with as_usage_errors():
-            options, words = parse(self.torch_env, line)
+            options, words = parse("torch_env", line)
             values = self._assignments(words, local_ns)
             if options.reset:
                 values = {**RESET, **values}

@@ -12,22 +12,11 @@ from itertools import takewhile
 from pathlib import Path
 
 from ipy_torchenv.core.units import Unit
+from ipy_torchenv.core.vocabulary import words
 
-_LOOKING_MAGICS = (
-    "check_graph",
-    "torch_params",
-    "load_ext",
-    "reload_ext",
-    "pinfo",
-    "pinfo2",
-    "who",
-    "whos",
-    "tb",
-    "debug",
-)
-_LOOKING_CALLS = frozenset(
-    ["print", "display", "type", "len", "dir", "repr", "next", "list", "size", "dim", "parameters", "get_ipython"]
-    + ["check", "params", "explain", "env", "to_dict"]
+_LOOKING_MAGICS = words("check_graph torch_params load_ext reload_ext pinfo pinfo2 who whos tb debug")
+_LOOKING_CALLS = words(
+    "print display type len dir repr next list size dim parameters get_ipython check params explain env to_dict"
 )
 
 
@@ -65,9 +54,9 @@ def magic_call(node: ast.AST) -> tuple[str, str, str | None] | None:
     """The name, line and body of the magic that IPython turned into this call."""
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), "run_line_magic" | "run_cell_magic"), given):
-            words = [word.value for word in given if isinstance(word, ast.Constant) and isinstance(word.value, str)]
-            if len(words) == len(given) >= 2:
-                return words[0], words[1], words[2] if len(words) > 2 else None
+            texts = [word.value for word in given if isinstance(word, ast.Constant) and isinstance(word.value, str)]
+            if len(texts) == len(given) >= 2:
+                return texts[0], texts[1], texts[2] if len(texts) > 2 else None
     return None
 
 

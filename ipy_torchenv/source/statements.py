@@ -1,4 +1,4 @@
-"""Statements in a replay. Both sides of a branch are followed, and a loop twice, to see what one pass leaves the next."""
+"""Statements in a replay. Both sides of a branch are followed, and a loop twice: one pass affects the next."""
 
 from __future__ import annotations
 

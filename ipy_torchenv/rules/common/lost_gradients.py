@@ -32,7 +32,7 @@ class Lost(NamedTuple):
 
     @property
     def about(self) -> list[Thing | None]:
-        return [self.loss.thing, self.cut.thing, self.term and self.term.thing, *self.victims]
+        return [self.loss.thing, self.cut.thing, (self.term or self.loss).thing, *self.victims]
 
 
 def lost_gradients(evidence: Evidence) -> list[Lost]:

@@ -85,6 +85,13 @@ def as_user_knows(operand: Operand, error: Raised, trait: Trait) -> Thing | None
     return next((each.thing for each in nearby if each.trait == operand.trait and not each.is_weight), None)
 
 
+def conversion(culprit: Thing | None, call: str) -> str:
+    """The line that converts it. A module changes in place; a tensor does not."""
+    if culprit is None:
+        return f"convert it with `{call}`"
+    return f"{culprit.name}{call}" if isinstance(culprit, Module) else f"{culprit.name} = {culprit.name}{call}"
+
+
 def involved(error: Raised) -> set[Thing]:
     """What the failing expressions name, and the layers whose `forward` was the last to run."""
     things = {thing for frame in error.frames for thing in frame.operands.values() if not isinstance(thing, Module)}

@@ -1,0 +1,39 @@
+import pytest
+from kernels import Kernel
+
+IMPORTS = "import torch\nfrom torch import nn"
+START_OVER = """
+%reset -f
+import torch
+torch.set_default_device(None)
+torch.set_grad_enabled(True)
+torch.set_default_dtype(torch.float32)
+torch.set_autocast_enabled("cpu", False)
+torch.set_float32_matmul_precision("highest")
+torch.set_anomaly_enabled(False)
+if torch.are_deterministic_algorithms_enabled():
+    torch.use_deterministic_algorithms(False)
+"""
+
+
+@pytest.fixture(scope="module")
+def _module_kernel():
+    with Kernel() as started:
+        yield started
+
+
+@pytest.fixture
+def kernel(_module_kernel):
+    """A real kernel with torch imported and the extension freshly loaded. Its process is shared within a file."""
+    _module_kernel.ok(f"%load_ext ipy_torchenv\n{IMPORTS}")
+    yield _module_kernel
+    _module_kernel.ok("%unload_ext ipy_torchenv")
+    _module_kernel.ok(START_OVER)
+    _module_kernel.ok("del get_ipython().history_manager.input_hist_raw[1:]", store_history=False)
+
+
+@pytest.fixture
+def fresh_kernel():
+    """A real kernel in which nothing has run."""
+    with Kernel() as started:
+        yield started

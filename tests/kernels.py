@@ -1,0 +1,112 @@
+"""A real ipykernel, driven through jupyter_client."""
+
+import ast
+import os
+import re
+import tempfile
+from dataclasses import dataclass, field
+
+from ipykernel.kernelspec import get_kernel_dict
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import KernelManager
+
+TIMEOUT = 180
+
+
+@dataclass
+class Reply:
+    status: str = ""
+    number: int = 0
+    stdout: str = ""
+    stderr: str = ""
+    result: str | None = None
+    displays: list = field(default_factory=list)
+    errors: list = field(default_factory=list)
+    page: str = ""
+
+    @property
+    def shown(self):
+        return "\n".join(display["text/plain"] for display in self.displays)
+
+    @property
+    def traceback(self):
+        return plain("\n".join(line for error in self.errors for line in error["traceback"]))
+
+
+def plain(text):
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
+class Kernel:
+    def __init__(self, python=None, cwd=None, **variables):
+        self._folder = tempfile.TemporaryDirectory()
+        spec = get_kernel_dict()
+        spec["argv"][0] = str(python or spec["argv"][0])
+        self.manager = KernelManager()
+        self.manager._kernel_spec = KernelSpec(**spec)
+        inherited = {name: value for name, value in os.environ.items() if name != "IPY_TORCHENV_DEVICE"}
+        self.manager.start_kernel(
+            cwd=cwd or self._folder.name, env=inherited | {"IPYTHONDIR": self._folder.name} | variables
+        )
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(TIMEOUT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+        self._folder.cleanup()
+
+    def run(self, code, interrupt_on=None, **options):
+        """With `interrupt_on`, interrupts the kernel once it has printed that."""
+        reply = Reply()
+
+        def collect(message):
+            kind, content = message["msg_type"], message["content"]
+            if kind == "stream":
+                setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
+                if interrupt_on and interrupt_on in content["text"]:
+                    self.manager.interrupt_kernel()
+            elif kind == "execute_result":
+                reply.result = content["data"]["text/plain"]
+            elif kind == "display_data":
+                reply.displays.append(content["data"])
+            elif kind == "error":
+                reply.errors.append(content)
+
+        answer = self.client.execute_interactive(
+            code, output_hook=collect, timeout=TIMEOUT, stop_on_error=False, **options
+        )["content"]
+        reply.status, reply.number = answer["status"], answer.get("execution_count")
+        reply.page = plain("".join(payload["data"]["text/plain"] for payload in answer.get("payload", [])))
+        return reply
+
+    def ok(self, code, **options):
+        reply = self.run(code, **options)
+        assert reply.status == "ok", reply.traceback or reply.stderr
+        assert "ipy_torchenv:" not in reply.stderr
+        return reply
+
+    def value(self, expression):
+        return ast.literal_eval(self.ok(f"print(repr(({expression})))").stdout)
+
+    def refusal(self, code):
+        """The one line of the UsageError that the code must raise."""
+        reply = self.run(code)
+        assert reply.status == "error"
+        assert not reply.errors, reply.traceback
+        (line,) = reply.stderr.splitlines()
+        assert line.startswith("UsageError: ")
+        return line.removeprefix("UsageError: ")
+
+    def report(self, arguments=""):
+        self.ok(f"_report = %check_graph -o -q {arguments}")
+        return self.value("_report.to_dict()")
+
+    def completions(self, code):
+        """The lines that each completion would leave."""
+        content = self.client.complete(code, reply=True, timeout=TIMEOUT)["content"]
+        return [code[: content["cursor_start"]] + match for match in content["matches"]]

@@ -1,0 +1,83 @@
+"""Help, completion and bad arguments, for every magic."""
+
+import pytest
+
+MAGICS = ["torch_device", "nograd", "torch_env", "torch_params", "check_graph"]
+
+
+@pytest.mark.parametrize("magic", MAGICS)
+def test_help_has_usage_and_an_example(kernel, magic):
+    usage, example = kernel.ok(f"%{magic}?").page.split("Example")
+    assert f"%{magic} [" in usage
+    assert f"%{magic}" in example
+
+
+@pytest.mark.parametrize(
+    ("typed", "lines"),
+    [
+        ("%torch_dev", ["%torch_device", "%%torch_device"]),
+        ("%torch_device me", ["%torch_device meta"]),
+        ("%%torch_device cuda cp", ["%%torch_device cuda cpu"]),
+        ("%nograd of", ["%nograd off"]),
+        ("%nograd --i", ["%nograd --inference"]),
+        ("%torch_env seed=0 au", ["%torch_env seed=0 autocast="]),
+        ("%torch_env autocast=b", ["%torch_env autocast=bfloat16"]),
+        ("%torch_env --r", ["%torch_env --reset"]),
+        ("%torch_params -", ["%torch_params -o", "%torch_params -q"]),
+        ("%torch_params my_mo", ["%torch_params my_model"]),
+        ("%check_graph my_model.wei", ["%check_graph my_model.weight"]),
+        ("report = %check_graph --st", ["report = %check_graph --strict"]),
+        ("%check_graph --explain graph-c", ["%check_graph --explain graph-cut"]),
+        ("%check_graph --ignore graph-cut,sta", ["%check_graph --ignore graph-cut,stale-optimizer"]),
+    ],
+)
+def test_completion(kernel, typed, lines):
+    kernel.ok("my_model = nn.Linear(1, 1)")
+    assert sorted(kernel.completions(typed)) == sorted(lines)
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("%torch_device cdua", "did you mean `cuda`?"),
+        ("%torch_device cuda0", "did you mean `cuda:0`?"),
+        ("%torch_device cuda:x", "as in `cuda:0`"),
+        ("%torch_device $devcie", "did you mean `device`?"),
+        ("%%torch_device\n1", "name a device"),
+        ("%nograd of", "did you mean `off`?"),
+        ("%nograd --inferense", "did you mean `--inference`?"),
+        ("%nograd inference", "did you mean `--inference`?"),
+        ("%torch_env dtyp=float64", "did you mean `dtype`?"),
+        ("%torch_env dtype=flaot64", "did you mean `float64`?"),
+        ("%torch_env dtype float64", "as in dtype=float64"),
+        ("%torch_env seed=abc", "whole number"),
+        ("%torch_env reset", "did you mean `--reset`?"),
+        ("%torch_env --reset=1", "takes no value"),
+        ("%torch_params modle", "did you mean `model`?"),
+        ("%torch_params model.wieght", "did you mean `weight`?"),
+        ("%torch_params device", "is no tensor, model or optimizer"),
+        ("%check_graph --strikt", "did you mean `--strict`?"),
+        ("%check_graph -strict", "did you mean `--strict`?"),
+        ("%check_graph --ignore graph_cat", "did you mean `graph-cut`?"),
+        ("%check_graph --explain stale", "did you mean `stale-optimizer`?"),
+        ("%check_graph --explain", "needs a value"),
+        ("%check_graph model device", "did you mean `model, device`?"),
+        ("%check_graph model(", "is not Python"),
+        ("%check_graph 0.5", "before `.item()`"),
+    ],
+)
+def test_a_bad_argument_gets_one_line_with_the_nearest_spelling(kernel, typed, words):
+    kernel.ok("model, device = nn.Linear(1, 1), 'cpu'")
+    assert words in kernel.refusal(typed)
+
+
+def test_expressions_are_python_evaluated_once_with_options_on_either_side(kernel):
+    kernel.ok("calls = []\nout = torch.ones(2, 2, requires_grad=True) * 2\nf = lambda a, b: calls.append(b) or a")
+    kernel.ok("r = %check_graph -o f(out, {'$x': '#, -q'}), out[:, 0], -out -q  # a comment")
+    names = ["f(out, {'$x': '#, -q'})", "out[:, 0]", "-out"]
+    assert kernel.value("[tensor.name for tensor in r.tensors], calls") == (names, [{"$x": "#, -q"}])
+
+
+def test_a_magic_inside_a_function_sees_its_locals(kernel):
+    kernel.ok("def look():\n    mine = nn.Linear(2, 2)\n    %torch_params mine")
+    assert "`mine` (Linear)" in kernel.ok("look()").shown

@@ -1,0 +1,94 @@
+"""Runs the notebooks in `cases/` in a real kernel. torch's own error, or lack of one, is part of each expectation.
+
+A file is named after its rule. In it:
+
+    === title: SEVERITY SUBJECT [raises ERROR] [check ARGUMENTS]     a fault; a title alone is healthy code
+    ---          starts a new cell
+    -LINE        only in the faulty notebook
+    +LINE        only in its repaired twin, which must get no finding
+    LINE  #!     the line that the finding must point at; without a mark, it must point at none
+
+`lazy` is the second device: it has real values and needs no hardware.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+PRELUDE = """
+import copy, numpy as np, torch.nn.functional as F, torch._lazy.ts_backend
+from torch.utils.data import DataLoader, TensorDataset
+if not hasattr(torch._lazy, "started"):
+    torch._lazy.started = torch._lazy.ts_backend.init()
+torch.manual_seed(0)
+x, y, labels = torch.randn(8, 4), torch.randn(8, 1), torch.randint(0, 3, (8,))
+
+def mlp(outputs=1):
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, outputs))
+
+def fit(net, optimizer, inputs=x, targets=y):
+    for _ in range(2):
+        optimizer.zero_grad()
+        error = F.mse_loss(net(inputs), targets)
+        error.backward()
+        optimizer.step()
+"""
+HEADER = re.compile(
+    r"(?P<title>[^:]+)(: (?P<severity>error|warning|hint) (?P<subject>.+?))?"
+    r"( raises (?P<raises>\w+))?( check (?P<arguments>.+))?"
+)
+
+
+def read_cases():
+    for path in sorted(Path(__file__).with_name("cases").glob("*.txt")):
+        _, *parts = re.split(r"^=== (.*)\n", path.read_text(), flags=re.MULTILINE)
+        for header, body in zip(parts[::2], parts[1::2], strict=True):
+            case = HEADER.fullmatch(header).groupdict() | {"rule": path.stem, "body": body}
+            yield pytest.param(case, id=f"{path.stem}: {case['title']}")
+
+
+def cells_of(body, left_out):
+    cells = [cell.splitlines() for cell in re.split(r"^---\n", body, flags=re.MULTILINE)]
+    kept = [[re.sub(r"^[-+]", "", line) for line in cell if not line.startswith(left_out)] for cell in cells]
+    return ["\n".join(cell) for cell in kept if cell]
+
+
+def run(kernel, cells):
+    """The error that ended the notebook, and the marked line."""
+    kernel.ok(PRELUDE)
+    marked = None
+    for cell in cells:
+        reply = kernel.run(cell)
+        for number, line in enumerate(cell.split("\n"), 1):
+            if line.endswith("#!"):
+                marked = {"cell": reply.number, "line": number, "source": line.strip(), "file": None}
+        if reply.errors:
+            return reply.errors[0]["ename"], marked, reply.traceback
+    return None, marked, ""
+
+
+CASES = list(read_cases())
+FAULTS = [case for case in CASES if case.values[0]["severity"]]
+
+
+@pytest.mark.parametrize("case", FAULTS)
+def test_a_fault_is_found_once_by_name_and_line(kernel, case):
+    raised, marked, traceback = run(kernel, cells_of(case["body"], "+"))
+    assert raised == case["raises"], traceback
+    report = kernel.report(case["arguments"] or "")
+    assert [(found["rule"], found["severity"]) for found in report["findings"]] == [(case["rule"], case["severity"])]
+    (finding,) = report["findings"]
+    assert case["subject"] in finding["subjects"]
+    assert finding["location"] == marked
+    assert report["unexplained"] is None
+    assert not [reason for reason in report["skipped"] if "failed" in reason]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sound_code_gets_no_finding(kernel, case):
+    raised, _, traceback = run(kernel, cells_of(case["body"], "-"))
+    assert raised is None, traceback
+    report = kernel.report(case["arguments"] or "")
+    assert report["findings"] == []
+    assert not [reason for reason in report["skipped"] if "failed" in reason]
