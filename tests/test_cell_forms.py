@@ -62,7 +62,8 @@ def test_a_refused_setting_does_not_run_the_body(kernel):
 
 
 @pytest.mark.parametrize(
-    "magics", ["%%nograd\n%%torch_device meta", "\n%%torch_device meta\n\n%%nograd", "%%torch_device meta\n%%nograd\n%%time"]
+    "magics",
+    ["%%nograd\n%%torch_device meta", "\n%%torch_device meta\n\n%%nograd", "%%torch_device meta\n%%nograd\n%%time"],
 )
 def test_they_stack(kernel, magics):
     assert kernel.ok(f"{magics}\n{STATE}").result == repr((False, "meta", "torch.float32"))

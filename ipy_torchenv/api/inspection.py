@@ -107,7 +107,9 @@ def _history(caller: FrameType | None) -> tuple[Flow, BaseException | None]:
 
     if notebook.current is not None:
         return _notebook_history(notebook.current)
-    return replay_script(Code(caller.f_code.co_filename, "", caller.f_lineno)) if caller else Flow(), None
+    return replay_script(
+        Code(caller.f_code.co_filename, "", caller.f_lineno, caller.f_code.co_name)
+    ) if caller else Flow(), None
 
 
 def _notebook_history(current: Notebook) -> tuple[Flow, BaseException | None]:

@@ -109,6 +109,7 @@ class Code(NamedTuple):
     file: str
     text: str
     line: int
+    function: str = "<module>"
 
 
 @dataclass(eq=False, repr=False)
@@ -164,10 +165,11 @@ class Optimizer(Thing):
 @dataclass(eq=False, repr=False)
 class Frame:
     code: Code
-    function: str
     user_defined: bool
     variables: dict[str, Thing] = field(default_factory=dict)
     operands: dict[str, Thing] = field(default_factory=dict)  # what the failing expression names, by its text
+    moved: set[str] = field(default_factory=set)  # the operands that it sends to a device itself
+    cast: set[str] = field(default_factory=set)  # and those that it converts to a dtype
 
 
 @dataclass(eq=False, repr=False)

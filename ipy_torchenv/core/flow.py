@@ -120,6 +120,14 @@ class Value:
                 seen.update(fresh)
                 queue += fresh
 
+    def between(self, source: Value) -> list[Value]:
+        """The values on the ways from `source` to itself, in the order in which they were made."""
+        found = {source: None}
+        for value in sorted(self.ancestry(), key=lambda value: value.order):
+            if any(each in found for each in value.inputs):
+                found[value] = None
+        return list(found)
+
 
 @dataclass(eq=False, repr=False)
 class Stop:

@@ -47,7 +47,15 @@ class Site(NamedTuple):
 
     @property
     def text(self) -> str:
-        return ast.unparse(self.node)
+        """As the user typed it, if that fits on a line."""
+        typed = ast.get_source_segment(self.unit.python, self.node)
+        return typed if typed and "\n" not in typed else ast.unparse(self.node)
+
+    @property
+    def assigned(self) -> str | None:
+        """The right-hand side, if this is an assignment."""
+        value = self.node.value if isinstance(self.node, ast.Assign | ast.AnnAssign) else None
+        return Site(self.unit, value).text if value else None
 
     def covers(self, code: Code) -> bool:
         return self.node.lineno <= code.line <= (self.node.end_lineno or self.node.lineno) and self.unit.holds(code)

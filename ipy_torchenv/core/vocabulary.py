@@ -39,9 +39,10 @@ FACTORIES = words(
 )
 VIEWS = words("view reshape flatten squeeze unsqueeze transpose permute t .T expand narrow select chunk split unbind")
 SAVES_OUTPUT = words(
-    "relu relu_ sigmoid tanh exp expm1 sqrt rsqrt softmax log_softmax reciprocal tan norm logsumexp cumprod prod std"
+    "relu relu_ sigmoid tanh exp expm1 sqrt rsqrt softmax log_softmax reciprocal tan"
     " ReLU Sigmoid Tanh Softmax LogSoftmax"
 )
+SAVES_INPUT_AND_OUTPUT = words("norm logsumexp cumprod prod std")
 SAVES_NOTHING = VIEWS | words(
     "add add_ sub sub_ neg sum mean clone cat concat stack contiguous to float setitem copy_ append dropout Dropout"
     " Identity Flatten"

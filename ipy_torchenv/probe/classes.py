@@ -73,7 +73,7 @@ def unwrapped_code(function: FunctionType) -> CodeType:
 
 
 def place(code: CodeType, line: int) -> Code:
-    return Code(code.co_filename, "".join(linecache.getlines(code.co_filename)), line)
+    return Code(code.co_filename, "".join(linecache.getlines(code.co_filename)), line, code.co_name)
 
 
 def _module_of(cls: type) -> str:

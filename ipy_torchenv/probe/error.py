@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Mapping
 from types import TracebackType
 
 import executing
 
+from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Code, Frame, Raised, Thing, index_step
 from ipy_torchenv.core.user_code import is_user_file, is_user_module
 from ipy_torchenv.probe.classes import place
 from ipy_torchenv.probe.objects import Scanner
 
 MOST_FRAMES = 60  # the innermost; a RecursionError has a thousand
+
+_CONVERSIONS = vocabulary.DEVICE_MOVES | vocabulary.DTYPE_CASTS
 
 
 def trail(error: BaseException) -> list[Code]:
@@ -47,14 +51,28 @@ def _is_users(entry: TracebackType) -> bool:
 
 def _frame(entry: TracebackType, scanner: Scanner) -> Frame:
     live = entry.tb_frame
-    frame = Frame(place(live.f_code, entry.tb_lineno), live.f_code.co_name, _is_users(entry))
+    frame = Frame(place(live.f_code, entry.tb_lineno), _is_users(entry))
     local_values = {} if live.f_locals is live.f_globals else dict(live.f_locals)
     frame.variables = scanner.scan({name: value for name, value in local_values.items() if name.isidentifier()})
     for node in _failing(entry, frame.code):
         names = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)} - local_values.keys()
         outer = scanner.scan({name: live.f_globals[name] for name in sorted(names) if name in live.f_globals})
         frame.operands.update(_operands(node, outer | frame.variables))
+        for call in ast.walk(node):
+            if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+                _note_conversion(frame, call, call.func)
     return frame
+
+
+def _note_conversion(frame: Frame, call: ast.Call, method: ast.Attribute) -> None:
+    """In `model(x.to(device))`, the device of `x` says nothing."""
+    given = " ".join(ast.unparse(argument) for argument in [*call.args, *call.keywords])
+    to_dtype = bool(re.search(r"dtype|torch\.(b?float|double|half|u?int|long|bool)", given))
+    inside = {ast.unparse(node) for node in ast.walk(method.value)} if method.attr in _CONVERSIONS else set()
+    if method.attr in vocabulary.DEVICE_MOVES and (not to_dtype or "device" in given):
+        frame.moved |= inside
+    if method.attr in vocabulary.DTYPE_CASTS and (method.attr != "to" or to_dtype):
+        frame.cast |= inside
 
 
 def _failing(entry: TracebackType, code: Code) -> list[ast.AST]:

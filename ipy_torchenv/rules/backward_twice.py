@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ipy_torchenv.core.facts import Raised, Thing
 from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.flow import Value
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.shared_graph import Shared, find_shared
 
@@ -66,15 +67,21 @@ def _explained(
         message = f"backward has already run on `{name}`, and freed its graph"
         fix = f"compute `{name}` again before each `backward()`, in the same cell and loop"
         location, detail = here, f"`{name}` was computed once, at {shared.site.location}."
+    elif shared.how == "carried" and (kept_in := _list_of(evidence, shared.value)):
+        name = kept_in.label
+        message, fix = (
+            f"`{name}` still holds results from before the last backward",
+            f"{name}.clear()  # after each backward",
+        )
     elif shared.how == "carried":
         message = f"`{name}` carries the graph of one step into the next"
+        is_pair = shared.value.thing is not None and shared.value.thing.is_container
+        detached = f"tuple(part.detach() for part in {name})" if is_pair else f"{name}.detach()"
         accumulates = shared.value.op == "add" and any(
             each.previous in shared.value.inputs for each in shared.value.bindings
         )
         fix = (
-            f"start `{name}` afresh after each backward"
-            if accumulates
-            else f"{name} = {name}.detach()  # before each step"
+            f"start `{name}` afresh after each backward" if accumulates else f"{name} = {detached}  # before each step"
         )
     elif shared.how == "computed once":
         message = f"`{name}` is computed once, but more than one backward runs through it"
@@ -82,9 +89,18 @@ def _explained(
     else:
         message = f"two losses share the graph of `{name}`, and each has its own backward"
         fix = f"add the losses and run one backward, or give `{name}.detach()` to the loss that should not train it"
+        if shared.earlier.call.op == "grad":
+            fix = "give this call `create_graph=True` if its result enters the loss, or else `retain_graph=True`"
         location, detail = first, f"This backward frees the graph of `{name}`, which the next one needs."
     about = [loss, shared.value.thing, *evidence.facts.leaves_in(shared.value.reach)]
     return Diagnosis("error", [name], message, fix, location, detail, about, [error, loss])
+
+
+def _list_of(evidence: Evidence, value: Value) -> Value | None:
+    holders = (
+        each for each in evidence.flow.values if each.bindings and not each.exact and value in (each.items or [])
+    )
+    return next((holder for holder in holders if holder.order < value.order), None)
 
 
 def _unexplained(name: str, loss: Thing | None, here: Location | None, error: Raised | None) -> Diagnosis:

@@ -58,7 +58,8 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
         return
     stray, wanted, other = clash
     culprit = operands.as_user_knows(stray, error, dtype_of)
-    partner = other and operands.as_user_knows(other, error, dtype_of)
+    is_named = other and (other.is_weight or not other.thing.local)
+    partner = operands.as_user_knows(other, error, dtype_of) if other and is_named else None
     cast = _CASTS.get(wanted, f".to(torch.{wanted})")
     value = culprit and evidence.value_of(culprit)
     discarded = culprit and operands.discarded_conversion(evidence, culprit, vocabulary.DTYPE_CASTS)
@@ -96,7 +97,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def _wrong_indices(error: Raised) -> _Clash | None:
     for frame in error.frames[-1:]:
-        name = _WANTS_INDICES.get(frame.function, "")
+        name = _WANTS_INDICES.get(frame.code.function, "")
         indices, scores = frame.variables.get(name), frame.variables.get("input")
         if isinstance(indices, Tensor) and indices.dtype != "int64" and not frame.user_defined:
             probabilities = name == "target" and isinstance(scores, Tensor) and scores.shape == indices.shape

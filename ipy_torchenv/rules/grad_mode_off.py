@@ -34,10 +34,10 @@ _HOOK_REFUSED = r"cannot register a hook on a tensor that doesn't require|can't 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     for lost in lost_gradients(evidence):
         if off := lost.off:
-            subjects = [*names(lost.victims)] if off.how != "switch" and lost.severity != "error" else []
+            named = [off.name] if off.how in ("switch", "decorator") else []
             yield Diagnosis(
                 lost.severity,
-                [*subjects, *[off.name] * (off.how in ("switch", "decorator")), (lost.term or lost.loss).label],
+                [*named, (lost.term or lost.loss).label, *names(lost.victims)],
                 _headline(off, f"`{(lost.term or lost.loss).label}`"),
                 _fix(off, inside_grad=bool(evidence.failed_backward and evidence.failed_backward.call.op == "grad")),
                 off.site and off.site.location,

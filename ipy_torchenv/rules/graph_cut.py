@@ -38,14 +38,14 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     for lost in lost_gradients(evidence):
         if lost.off is None:
             result = lost.term or lost.loss
-            on_the_way = [value for value in result.ancestry() if value.bindings and lost.cut in value.ancestry()][-1:]
-            subjects = [*(value.name for value in on_the_way), result.label]
+            on_the_way = result.between(lost.cut)
+            nearest = [value.name for value in [*on_the_way, *lost.cut.inputs[:1]] if value.bindings][:1]
+            victims = names(lost.victims)
             yield Diagnosis(
                 lost.severity,
-                [*subjects, *names(lost.victims)] if not lost.term else subjects[::-1],
-                f"`{_spelling(lost.cut)}` cuts `{result.label}` off from "
-                + (quoted(names(lost.victims)) or "the parameters"),
-                _fix(lost.cut),
+                [result.name, *nearest, lost.loss.label, *victims],
+                f"`{_spelling(lost.cut)}` cuts `{result.label}` off from {quoted(victims) or 'the parameters'}",
+                _fix(lost.cut, on_the_way),
                 lost.cut.site.location,
                 lost.consequence,
                 lost.about,
@@ -56,10 +56,12 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 def _spelling(cut: Value) -> str:
     if cut.path:
         return f"{cut.path.removeprefix('builtins.')}(...)"
-    return cut.op if cut.op.startswith(".") else f".{cut.op}()" if cut.op not in ("compare", "[1]") else cut.site.text
+    if cut.op in ("compare", "[1]"):
+        return cut.site.text if cut.op == "compare" else f"{cut.inputs[0].op}(...).indices"
+    return cut.op if cut.op.startswith(".") else f".{cut.op}()"
 
 
-def _fix(cut: Value) -> str:
+def _fix(cut: Value, on_the_way: list[Value]) -> str:
     if cut.op == "sample":
         return "use `.rsample()`, or for a discrete distribution put `.log_prob()` of the sample into the loss"
     if vocabulary.has_no_gradient(cut):
@@ -69,6 +71,8 @@ def _fix(cut: Value) -> str:
     if cut.path.startswith("torch."):
         joined = any(argument.items for argument in cut.arguments)
         return "join the tensors with `torch.stack(...)`" if joined else "use the tensor as it is; it needs no wrapping"
-    if cut.op == "numpy" or cut.path.startswith(("numpy", "math")):
+    if any(value.op == "numpy" or value.path.startswith(("numpy", "math")) for value in on_the_way):
         return "compute this with torch functions, on the tensor itself"
+    if any(value.path == "torch.tensor" for value in on_the_way):
+        return f"leave out `{_spelling(cut)}`, and use `torch.stack(...)` or the tensor itself for `torch.tensor(...)`"
     return f"leave out `{_spelling(cut)}` here, and compute with the tensor itself"

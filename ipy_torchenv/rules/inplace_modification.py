@@ -35,6 +35,9 @@ out = out + 1
 out.sum().backward()
 """
 
+_SAVES_OUTPUT = vocabulary.SAVES_OUTPUT | vocabulary.SAVES_INPUT_AND_OUTPUT
+_SPARES_INPUT = vocabulary.SAVES_OUTPUT | vocabulary.SAVES_NOTHING
+
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     if error := evidence.raised("leaf Variable that requires grad is being used in an in-place"):
@@ -89,9 +92,9 @@ def _writes(evidence: Evidence, graph: list[Value], error: Raised | None) -> lis
     """The in-place ops, one for each line, on a tensor that an op of this graph had saved by then."""
     saved_at: dict[Value, int] = {}
     for value in sorted(graph, key=lambda value: -value.order):
-        if _op_name(value) in vocabulary.SAVES_OUTPUT:
+        if _op_name(value) in _SAVES_OUTPUT:
             saved_at[_base(value)] = value.order
-        elif vocabulary.computes(value) and _op_name(value) not in vocabulary.SAVES_NOTHING:
+        if vocabulary.computes(value) and _op_name(value) not in _SPARES_INPUT:
             kept = [source for source in value.inputs if _is_saved_by(source, value)]
             saved_at.update((_base(source), value.order) for source in kept)
     writes = [(value, _base(value.writes)) for value in evidence.flow.values if value.writes]
@@ -147,12 +150,14 @@ def _by_write(write: Value, loss: str) -> Diagnosis:
     else:
         name = _base(target).name or name
         fix = f"write into a copy, made by `{name} = {name}.clone()`, or collect the parts and `torch.stack` them"
+    layer = write.inputs[0].label if write.kind is Kind.APPLY else None
+    subject = f"`{layer}` overwrites its input" if layer else f"`{name}` is changed in place"
     if write.context.off:
         fix = f"make this change after the backward of `{loss}`, or compute `{loss}` again after it"
     return Diagnosis(
         "error",
-        [name, target.label],
-        f"`{name}` is changed in place after it was saved for backward",
+        [layer or name, *[target.label] * bool(target.bindings)],
+        f"{subject} after it was saved for backward",
         fix,
         _written_at(write).location,
         f"The backward of `{loss}` needs its old value.",
@@ -193,7 +198,10 @@ def _by_step(evidence: Evidence, loss: Value, graph: list[Value], seen: Overwrit
         for each in evidence.flow.values[first_use:]
         if each.writes and each.writes.reach & changed and each.context.off
     ]
-    return _by_write(by_hand[0], loss.label) if by_hand else None
+    if not by_hand:
+        return None
+    found = _by_write(by_hand[0], loss.label)
+    return found._replace(subjects=[*names(evidence.owners(by_hand[0].inputs[0].reach)), *found.subjects])
 
 
 def _uses_directly(value: Value, bits: int) -> bool:

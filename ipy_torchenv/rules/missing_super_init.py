@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from ipy_torchenv.core.facts import Code, Module
 from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.flow import Kind, Value
+from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
 SUMMARY = "a module's `__init__` does not call `super().__init__()` first"
@@ -44,7 +46,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
         running = [
             frame.code
             for frame in (error.user_frames if error else [])
-            if frame.function == "__init__" and frame.variables.get("self") is module
+            if frame.code.function == "__init__" and frame.variables.get("self") is module
         ]
         name, location, too_late = _constructor(evidence, module, running[-1:])
         fault = "calls `super().__init__()` too late" if too_late else "does not call `super().__init__()`"
@@ -63,14 +65,16 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 def _constructor(evidence: Evidence, module: Module, running: list[Code]) -> tuple[str, Location | None, bool]:
     """The class at fault, which may be a base class, its `def __init__`, and whether the call comes later in it."""
     code = running[0] if running else module.methods.get("__init__")
-    unit = code and evidence.flow.unit_of(code)
-    for node in ast.walk(unit.tree) if unit else ():
-        for method in node.body if isinstance(node, ast.ClassDef) else ():
-            is_constructor = isinstance(method, ast.FunctionDef) and method.name == "__init__"
-            if code and unit and is_constructor and method.lineno <= code.line <= (method.end_lineno or 0):
-                called = [call.func for call in ast.walk(method) if isinstance(call, ast.Call)]
-                calls_base = any(getattr(function, "attr", "") == "__init__" for function in called)
-                if calls_base and not running:
-                    break  # it does its part, so one of its bases does not
-                return getattr(node, "name", ""), unit.location(method.lineno), calls_base
+    classes = [value for value in evidence.flow.values if value.kind is Kind.CLASS and ".__init__" in value.members]
+    starts = [cls for cls in classes if code and _site_of(cls).covers(code)]
+    for cls in (each for start in starts[-1:] for each in start.ancestry() if each in classes):
+        site = _site_of(cls)
+        called = [node for node in ast.walk(site.node) if isinstance(node, ast.Call)]
+        lines = [call.lineno for call in called if getattr(call.func, "attr", "") == "__init__"]
+        if not lines or (running and site.covers(running[0]) and min(lines) > running[0].line):
+            return cls.op, site.location, bool(lines)
     return module.type_name, None, False
+
+
+def _site_of(cls: Value) -> Site:
+    return cls.members[".__init__"].site

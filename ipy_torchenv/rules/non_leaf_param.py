@@ -34,21 +34,19 @@ _NO_GRADIENT = "'NoneType'"
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
-    found: dict[object, Diagnosis] = {}
-    for binding in evidence.flow.bindings:
-        if binding.value.kind is Kind.OP and not binding.value.declared:
-            diagnosis = _rebinding_update(evidence, binding) or _op_after_creation(evidence, binding)
-            if diagnosis:
-                found[binding.site] = diagnosis
+    updates = [binding for binding in evidence.flow.bindings if not binding.value.declared]
+    found = {each.site: diagnosis for each in updates if (diagnosis := _rebinding_update(evidence, each))}
     yield from found.values()
+    results = [value for value in evidence.flow.values if value.thing and value.kind is Kind.OP and not value.declared]
+    yield from filter(None, (_op_after_creation(evidence, value) for value in results))
     yield from _in_pyro_store(evidence)
 
 
-def _op_after_creation(evidence: Evidence, binding: Binding) -> Diagnosis | None:
-    value, tensor = binding.value, binding.value.thing
+def _op_after_creation(evidence: Evidence, value: Value) -> Diagnosis | None:
+    tensor = value.thing
     if not (isinstance(tensor, Tensor) and tensor.requires_grad and not tensor.is_leaf and not tensor.retains_grad):
         return None
-    leaf = _nameless_leaf(binding)
+    leaf = _nameless_leaf(value)
     if leaf is None:
         return None
     failing = any(value in each.inputs for each in evidence.failed_values)
@@ -60,23 +58,23 @@ def _op_after_creation(evidence: Evidence, binding: Binding) -> Diagnosis | None
         "error" if error else "warning" if read else "hint",
         [value.label],
         f"`{value.label}` is not a leaf: {_op_words(value)} comes after it was made to require grad",
-        _make_leaf(binding, value),
-        binding.site.location,
+        _make_leaf(value),
+        value.site.location,
         f"The gradient goes to the tensor before that op: `{value.label}.grad` stays None, and optimizers refuse it.",
         about=[tensor],
         causes=[tensor, error],
     )
 
 
-def _nameless_leaf(binding: Binding) -> Value | None:
+def _nameless_leaf(value: Value) -> Value | None:
     """The tensor that was made trainable, if a chain of ops leads to it and no other name still does."""
-    value = binding.value
+    name = value.name
     while not value.declared:
         carriers = [source for source in value.inputs if source.reach]
         if value.kind is not Kind.OP or len(carriers) != 1 or value.dropped:
             return None
         value = carriers[0]
-        if any(each.name != binding.name for each in value.bindings):
+        if any(each.name != name for each in value.bindings):
             return None
     return value
 
@@ -85,14 +83,15 @@ def _op_words(value: Value) -> str:
     return f"`.{value.op}()`" if isinstance(value.site.node, ast.Call) else "arithmetic"
 
 
-def _make_leaf(binding: Binding, value: Value) -> str:
+def _make_leaf(value: Value) -> str:
     text = value.site.text
     bare = (
         text.replace(", requires_grad=True", "").replace(".requires_grad_()", "").replace(".requires_grad_(True)", "")
     )
     if bare == text or "Variable" in text:
         return "make it require grad last, after the op, with `.requires_grad_()` or `nn.Parameter(...)`"
-    return f"{binding.name} = {bare if isinstance(value.site.node, ast.Call) else f'({bare})'}.requires_grad_()"
+    leaf = f"{bare}.requires_grad_()" if isinstance(value.site.node, ast.Call) else f"({bare}).requires_grad_()"
+    return f"{value.name} = {leaf}" if value.name else leaf
 
 
 def _rebinding_update(evidence: Evidence, binding: Binding) -> Diagnosis | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing, bits_of, union
 from ipy_torchenv.core.flow import Binding, Value
-from ipy_torchenv.core.wording import agree, quoted
+from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
 
 SUMMARY = "an optimizer holds the parameters of another model than the one being trained"
@@ -56,10 +56,12 @@ def _stepped_in_vain(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | No
     replaced = _replacement(evidence, optimizer, unheld)
     if replaced and idle & _orphans(optimizer):
         unheld &= replaced.value.reach
-    elif idle != optimizer.bits or any(value.dropped & idle for each in backwards for value in each.loss.ancestry()):
+    elif (
+        idle != optimizer.bits
+        or any(value.dropped & idle for each in backwards for value in each.loss.ancestry())
+        or (not replaced and (evidence.fed_by_hand & idle))
+    ):
         return None
-    elif not replaced and any(tensor.has_grad and tensor.name for tensor in optimizer.parameters):
-        return None  # gradients may be copied in by hand, as for a shared model or master weights
     victims = evidence.owners(unheld)
     return _stale(evidence, optimizer, victims, replaced, used=True) if victims and idle else None
 
@@ -142,7 +144,7 @@ def _stale(
 ) -> Diagnosis:
     made = evidence.value_of(optimizer)
     created = made.bindings[0].site if made and made.bindings else None
-    new, them = quoted(names(victims)), agree(len(victims), "it", "them")
+    new = quoted(names(victims))
     detail = f"`{optimizer.name}.step()` {'never changes' if used else 'would never change'} {new}."
     if replaced:
         message = f"`{optimizer.name}` holds the parameters of an earlier {new}"
@@ -152,7 +154,7 @@ def _stale(
     else:
         held = quoted(names(evidence.owners(optimizer.bits))) or "a model that no longer exists"
         message = f"`{optimizer.name}` holds the parameters of {held}, not those of {new}"
-        fix = f"make the optimizer from the parameters of {new}, so that it trains {them}"
+        fix = f"make the optimizer from the parameters of {new}"
     return Diagnosis(
         "warning" if used else "hint",
         [optimizer.name, *names(victims)],

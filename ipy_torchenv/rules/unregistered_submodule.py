@@ -69,13 +69,15 @@ def _hidden_layers(evidence: Evidence, attribute: PlainAttribute) -> Diagnosis |
     if severity is None:
         return None
     untrained = bits_of(missing) & ~evidence.facts.optimised
-    trainers = quoted(names(evidence.optimizers_of(model.bits))[:1]) or "an optimizer made from those"
-    harm = f"{trainers} does not train them" if untrained else "`state_dict()` does not save them"
+    trainer = quoted(names(evidence.optimizers_of(model.bits))[:1])
+    harm = f"{trainer} does not train them" if trainer else "no optimizer trains them"
+    harm = harm if untrained else "`state_dict()` does not save them"
+    in_it = "the layer in it" if len(layers) == 1 else f"the {len(layers):,} layers in it"
     return Diagnosis(
         severity,
         [attribute.name],
         f"`{attribute.name}` is {_what(attribute.held)}, so `{model.name}` does not own "
-        + ("it" if isinstance(attribute.held, Module) else f"the {count(len(layers), 'layer')} in it"),
+        + ("it" if isinstance(attribute.held, Module) else in_it),
         _fix(attribute.held, attribute.assignment),
         attribute.location,
         f"{agree(len(layers), 'Its', 'Their')} {count(len(missing), 'parameter')} {agree(len(missing), 'is', 'are')} "
@@ -115,7 +117,7 @@ def _severity(
 def _what(held: Thing) -> str:
     if isinstance(held, Module):
         return "not assigned as an attribute of the instance"
-    return f"a plain {held.type_name}" if held.is_container else f"a `{held.type_name}`, which is not a module"
+    return f"a plain {held.type_name}" if held.is_container else f"a plain `{held.type_name}` object"
 
 
 def _fix(held: Thing, assignment: Binding | None) -> str:
@@ -126,8 +128,7 @@ def _fix(held: Thing, assignment: Binding | None) -> str:
     wrapper = "nn.ModuleDict" if "dict" in held.type_name.lower() else "nn.ModuleList"
     if not all(isinstance(member, Module) for member in held.members.values()):
         return f"use an `{wrapper}` for it, and an `nn.ModuleList` or `nn.ModuleDict` for each container inside it"
-    given = getattr(assignment.site.node, "value", None) if assignment else None
-    text = ast.unparse(given) if given else ""
+    text = (assignment.site.assigned if assignment else None) or "..."
     text = "" if text in ("[]", "{}", "()", "list()", "dict()") else text
     return f"{assignment.name} = {wrapper}({text})" if assignment and len(text) < 90 else f"wrap it in `{wrapper}(...)`"
 

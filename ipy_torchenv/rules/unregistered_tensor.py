@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from ipy_torchenv.core import vocabulary
@@ -102,8 +101,7 @@ def _wording(attribute: PlainAttribute, number: int, copied: bool) -> tuple[str,
     if copied:
         what = "is the result of an op on a trainable tensor, and not a parameter"
         return what, "apply `nn.Parameter(...)` last, after any `.to()` or arithmetic"
-    given = getattr(attribute.assignment.site.node, "value", None) if attribute.assignment else None
-    text = ast.unparse(given).replace(", requires_grad=True", "").replace(".requires_grad_()", "") if given else "..."
+    text = attribute.assigned.replace(", requires_grad=True", "").replace(".requires_grad_()", "")
     return "requires grad but is not an `nn.Parameter`", f"self{attribute.step} = nn.Parameter({text})"
 
 
@@ -128,14 +126,14 @@ def _left_behind(evidence: Evidence, attribute: PlainAttribute, tensors: list[Te
     error = _misplacement(evidence, attribute, tensors) if in_constructor else None
     if error is None:
         return None
-    given = getattr(assignment.site.node, "value", None) if assignment and not attribute.held.is_container else None
+    given = "..." if attribute.held.is_container else attribute.assigned
     trait = tensors[0].device if evidence.raised(operands.DEVICE_ERROR) else tensors[0].dtype
     return Diagnosis(
         "error",
         [attribute.name],
         f"`{attribute.name}` is a plain attribute, so it stayed {'in' if 'float' in trait else 'on'} {trait} "
         f"when `{attribute.model.name}` was converted",
-        f'self.register_buffer("{attribute.step[1:]}", {ast.unparse(given) if given else "..."})',
+        f'self.register_buffer("{attribute.step[1:]}", {given})',
         attribute.location,
         "`.to()` reaches only parameters and buffers. With `persistent=False`, a buffer stays out of `state_dict()`.",
         about=[attribute.owner, *tensors],

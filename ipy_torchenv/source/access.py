@@ -122,6 +122,9 @@ def bind(machine: Machine, name: str, node: Any, value: Value, *, by_loop: bool 
 def set_member(machine: Machine, name: str, node: Any, holder: Value, step: str, value: Value) -> None:
     if step == ".requires_grad":
         holder.declared = None if value.kind is Kind.CONSTANT and not value.payload else machine.site(node)
+    elif step in (".grad", "._grad"):
+        if value.kind is not Kind.CONSTANT:
+            machine.make(Kind.OP, node, "set_grad", [holder])
     elif step not in _COMPUTED:
         previous = holder.members.get(step)
         machine.record(name, node, value, previous, holder=holder, step=step)

@@ -57,7 +57,7 @@ def call_value(machine: Machine, callee: Value, call: Call) -> Value:
         for layer in list(callee.items):
             result = call_value(machine, layer, Call(call.node, [result], {}))
         return result
-    result = _op(machine, Kind.APPLY, callee.op if callee.is_module else "", [callee], call)
+    result = _op(machine, Kind.APPLY, callee.op if vocabulary.builds_module(callee.path) else "", [callee], call)
     if callee.is_module and callee.keyword("inplace") is True and call.arguments:
         access.write(machine, result, call.arguments[0])
     return result
@@ -187,7 +187,7 @@ def _may_follow(machine: Machine, function: Function) -> bool:
 
 def _follow(machine: Machine, function: Function, call: Call) -> Value:
     node = function.node
-    name = getattr(node, "name", "lambda")
+    name = getattr(node, "name", "<lambda>")
     scope = Scope(function.scope.unit, _parameters(machine, function, call), function.scope)
     scope.method_of = (function.owner, function.receiver) if function.owner and function.receiver else None
     changes: dict[str, Any] = {"function": name, "testing": False}

@@ -63,6 +63,7 @@ def replay_script(caller: Code) -> Flow:
     functions = [node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     around = [node for node in functions if node.body[0].lineno <= caller.line <= (node.end_lineno or 0)]
     machine.thorough = not around
+    caller = caller._replace(text=unit.python)
     _run_unit(machine, unit, [] if around else [caller])
     if around:
         machine.thorough, machine.may_stop, machine.stop_lines = True, True, [caller]

@@ -19,7 +19,9 @@ def run_block(machine: Machine, statements: list[ast.stmt]) -> bool:
 
 def _run(machine: Machine, node: ast.stmt) -> bool:
     site = machine.site(node)
-    ends_here = machine.may_stop and any(site.covers(code) for code in machine.stop_lines)
+    function_name = machine.context.function or "<module>"
+    stop_lines = machine.stop_lines if machine.may_stop else ()
+    ends_here = any(code.function == function_name and site.covers(code) for code in stop_lines)
     # The traceback of an error under `%%capture` starts inside the body.
     leads_there = ends_here or (not machine.open_calls and "run_cell_magic" in site.unit.python)
     with machine.stoppable(leads_there):

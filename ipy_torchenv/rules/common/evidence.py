@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ipy_torchenv.core.facts import Facts, Module, Optimizer, Raised, Tensor, Thing
+from ipy_torchenv.core.facts import Facts, Module, Optimizer, Raised, Tensor, Thing, union
 from ipy_torchenv.core.findings import Location, Severity
 from ipy_torchenv.core.flow import Binding, Flow, Kind, Value
 
@@ -80,6 +80,13 @@ class Evidence:
         return read | {
             each for backward in self.backwards if backward.call.op == "grad" for each in backward.call.inputs
         }
+
+    @cached_property
+    def fed_by_hand(self) -> int:
+        """The leaves whose `.grad` the user fills in, as for a shared model or master weights."""
+        written = [value.writes for value in self.flow.values if value.writes and value.op != "zero_"]
+        grads = [part for target in written for part in (target, *target.inputs[:1]) if part.op == ".grad"]
+        return union(value.inputs[0].reach for value in [*self.flow.ops("set_grad"), *grads])
 
     def latest_training(self, optimizer: Optimizer) -> list[Backward]:
         """The backward passes that fed the last cell in which this optimizer stepped."""

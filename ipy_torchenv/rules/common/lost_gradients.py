@@ -52,7 +52,14 @@ def _raised(evidence: Evidence) -> Iterator[Lost]:
     no_longer_alive = -1 << len(evidence.facts.leaves)
     if cut := _likeliest_cut(backward.loss, optimised | no_longer_alive if optimised else -1):
         consequence = f"So `{backward.loss.label}` has no graph, and `{_call_name(backward)}` raised."
-        yield Lost("error", backward.loss, cut, consequence, evidence.owners(cut.dropped), [evidence.facts.error])
+        yield Lost(
+            "error",
+            backward.loss,
+            cut,
+            consequence,
+            evidence.owners(_dropped(backward.loss, cut)),
+            [evidence.facts.error],
+        )
 
 
 def _call_name(backward: Backward) -> str:
@@ -64,18 +71,20 @@ def _asked(evidence: Evidence) -> Iterator[Lost]:
         value = evidence.value_of(tensor)
         if value and not tensor.requires_grad and (cut := _likeliest_cut(value, -1)):
             consequence = f"So `{name}` has no graph. That is right for evaluation, but nothing can be trained on it."
-            yield Lost("hint", value, cut, consequence, evidence.owners(cut.dropped), [])
+            yield Lost("hint", value, cut, consequence, evidence.owners(_dropped(value, cut)), [])
 
 
 def _starved(evidence: Evidence) -> Iterator[Lost]:
     """Parameters that an optimizer steps and the forward pass uses, but only behind a cut."""
     for optimizer in evidence.facts.of(Optimizer):
-        backwards = evidence.latest_training(optimizer)
-        fed = union(each.loss.reach for each in backwards)
+        # One without any graph would have raised, so it stands in a branch that was not taken.
+        backwards = [each for each in evidence.latest_training(optimizer) if each.loss.reach]
+        fed = union(each.loss.reach for each in backwards) | evidence.fed_by_hand
         starved = bits_of(tensor for tensor in optimizer.parameters if not tensor.has_grad) & ~fed
         for backward in reversed(backwards):
             while cut := _likeliest_cut(backward.loss, starved):
-                bits, starved = cut.dropped & starved, starved & ~cut.dropped
+                bits = _dropped(backward.loss, cut) & starved
+                starved &= ~bits
                 victims = evidence.owners(bits)
                 consequence = (
                     f"{quoted(names(victims))} {agree(len(victims), 'gets', 'get')} no gradient from "
@@ -106,14 +115,17 @@ def _constant_terms(evidence: Evidence) -> Iterator[Lost]:
         for term in terms if live else ():
             cut = None if term.reach else _likeliest_cut(term, backward.loss.reach | evidence.facts.optimised)
             # `soft + (hard - soft).detach()` is a constant on purpose.
-            if cut and not any(value in live for value in term.ancestry()):
+            if (
+                cut
+                and not any(value in live for value in term.ancestry())
+                and (term.context.off or not cut.context.off)
+            ):
                 consequence = (
                     f"So `{term.label}` is a constant in `{backward.loss.label}`, and has no effect on training."
                 )
-                severity: Severity = (
-                    "warning" if _by_accident(cut) and not _is_baseline(term, backward.loss) else "hint"
-                )
-                yield Lost(severity, backward.loss, cut, consequence, evidence.owners(cut.dropped), [], term)
+                surely = (_by_accident(cut) or _is_penalty(cut)) and not _is_baseline(term, backward.loss)
+                severity: Severity = "warning" if surely else "hint"
+                yield Lost(severity, backward.loss, cut, consequence, evidence.owners(_dropped(term, cut)), [], term)
 
 
 def _terms(loss: Value) -> Iterator[Value]:
@@ -132,6 +144,11 @@ def _terms(loss: Value) -> Iterator[Value]:
             yield value
 
 
+def _is_penalty(cut: Value) -> bool:
+    """Whether it is made straight from the weights, rather than from a model's output."""
+    return cut.kind is not Kind.APPLY and not any(source.reach and vocabulary.computes(source) for source in cut.inputs)
+
+
 def _is_baseline(term: Value, loss: Value) -> bool:
     return any(value.op == "sub" and term in value.inputs[1:] for value in loss.ancestry())
 
@@ -147,6 +164,12 @@ def _upstream(value: Value) -> Iterator[Value]:
 def _by_accident(cut: Value) -> bool:
     """Nobody freezes a layer by way of `.item()` or `.data`; with `.detach()` or `no_grad` they do."""
     return vocabulary.copies_values(cut) or cut.op == ".data"
+
+
+def _dropped(loss: Value, cut: Value) -> int:
+    """All that is lost at this line, or in this block: a loop or a stack of layers cuts many times over."""
+    off = cut.context.off
+    return union(each.dropped for each in _upstream(loss) if each.site == cut.site or (off and each.context.off == off))
 
 
 def _likeliest_cut(loss: Value, wanted: int) -> Value | None:

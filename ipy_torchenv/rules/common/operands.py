@@ -54,7 +54,10 @@ def trait_of(thing: Thing, trait: Trait) -> str | None:
 
 def operands_in(frame: Frame, trait: Trait) -> list[Operand]:
     found = []
+    converted = frame.moved if trait is device_of else frame.cast
     for text, thing in frame.operands.items():
+        if text in converted:
+            continue
         for each in [thing] if isinstance(thing, Module) else thing.contents(Tensor) if _is_data(thing) else []:
             if isinstance(each, Tensor | Module) and (value := trait_of(each, trait)):
                 found.append(Operand(text if each is thing else each.name, each, value))
@@ -95,7 +98,7 @@ def conversion(culprit: Thing | None, call: str) -> str:
 def involved(error: Raised) -> set[Thing]:
     """What the failing expressions name, and the layers whose `forward` was the last to run."""
     things = {thing for frame in error.frames for thing in frame.operands.values() if not isinstance(thing, Module)}
-    layers = [frame.variables.get("self") for frame in error.frames if frame.function == "forward"]
+    layers = [frame.variables.get("self") for frame in error.frames if frame.code.function == "forward"]
     return things | set(filter(None, layers))
 
 

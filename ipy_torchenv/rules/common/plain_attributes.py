@@ -24,6 +24,10 @@ class PlainAttribute(NamedTuple):
         return self.owner.name + self.step
 
     @property
+    def assigned(self) -> str:
+        return (self.assignment.site.assigned if self.assignment else None) or "..."
+
+    @property
     def location(self) -> Location | None:
         return self.assignment.site.location if self.assignment else None
 
