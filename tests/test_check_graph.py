@@ -190,5 +190,6 @@ def test_looking_runs_none_of_the_users_code(kernel, magic):
 def test_del_frees_a_model_that_was_checked(kernel):
     kernel.ok("import gc, weakref\nmodel = nn.Linear(2, 2)\nloss = model(torch.ones(2)).sum()")
     kernel.ok("gc.disable()\nr = %check_graph -o loss, model\n%check_graph\np = %torch_params -o")
+    kernel.refusal("%check_graph model, lsos")
     kernel.ok("watched = weakref.ref(model.weight)\ndel model, loss\nleft = watched()\ngc.enable()")
-    assert kernel.value("left") is None
+    assert kernel.value("left is None")

@@ -29,7 +29,7 @@ def test_the_magics_in_a_terminal(tmp_path):
 
     try:
         enter("import torch; model = torch.nn.Linear(2, 1); print(6 * 7000)", "42000")
-        enter("%%nograd\rprint('inside', torch.is_grad_enabled())\r", "inside False")
+        enter("%%nograd\rprint('inside', torch.is_grad_enabled())\r\r", "inside False")
         enter("print('after', torch.is_grad_enabled())", "after True")
         enter("%torch_device cdua", "UsageError: unknown device `cdua`; did you mean `cuda`?")
         enter("%torch_env dtype=float32", "anomaly +off")

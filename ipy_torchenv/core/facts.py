@@ -110,6 +110,7 @@ class Code(NamedTuple):
     text: str
     line: int
     function: str = "<module>"
+    column: int | None = None  # tells apart the statements that share a line
 
 
 @dataclass(eq=False, repr=False)

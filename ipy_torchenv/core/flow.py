@@ -39,6 +39,7 @@ class GradOff(NamedTuple):
 class Context(NamedTuple):
     run: int = 0  # counts the cells in the order in which they ran
     off: GradOff | None = None
+    maybe_off: GradOff | None = None  # a `set_grad_enabled` whose flag the source does not show
     conditional: bool = False  # in a branch, so it may not have happened
     loops: tuple[tuple[ast.AST, int], ...] = ()  # each enclosing loop, and the pass through it
     function: str = ""
@@ -71,7 +72,7 @@ class Value:
     path: str = ""  # of an imported name, and of the library function behind an op
     arguments: tuple[Value, ...] = ()
     keywords: dict[str, Value] = field(default_factory=dict)
-    payload: Any = None  # a constant's value, or the definition of a function, class or instance
+    payload: Any = None  # a constant's value, a function's definition, an instance's class, a dataset's item
     members: dict[str, Value] = field(default_factory=dict)
     items: list[Value] | None = None
     exact: bool = True  # False if `items` only samples what a loop put there

@@ -29,7 +29,6 @@ class Row:
     groups: tuple[Group, ...] = ()
     mode: str = ""
     repeats: int = 1
-    unregistered: bool = False
 
 
 @dataclass(frozen=True)

@@ -58,4 +58,7 @@ class Site(NamedTuple):
         return Site(self.unit, value).text if value else None
 
     def covers(self, code: Code) -> bool:
-        return self.node.lineno <= code.line <= (self.node.end_lineno or self.node.lineno) and self.unit.holds(code)
+        node = self.node
+        start, end = (node.lineno, node.col_offset), (node.end_lineno or node.lineno, node.end_col_offset or 0)
+        inside = start[0] <= code.line <= end[0] if code.column is None else start <= (code.line, code.column) < end
+        return inside and self.unit.holds(code)

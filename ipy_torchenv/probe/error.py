@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from types import TracebackType
 
 import executing
@@ -22,7 +23,7 @@ _CONVERSIONS = vocabulary.DEVICE_MOVES | vocabulary.DTYPE_CASTS
 
 def trail(error: BaseException) -> list[Code]:
     """The lines of the user's own code through which the error passed."""
-    return [place(entry.tb_frame.f_code, entry.tb_lineno) for entry in _entries(error) if _is_users(entry)]
+    return [_place(entry) for entry in _entries(error) if _is_users(entry)]
 
 
 def describe(error: BaseException, scanner: Scanner) -> Raised:
@@ -40,6 +41,16 @@ def _entries(error: BaseException) -> list[TracebackType]:
     return entries[-MOST_FRAMES:]
 
 
+def _place(entry: TracebackType) -> Code:
+    code = entry.tb_frame.f_code
+    if hasattr(code, "co_positions"):
+        line, _, column, _ = next(islice(code.co_positions(), entry.tb_lasti // 2, None), (None,) * 4)
+    else:
+        node = executing.Source.executing(entry).node
+        line, column = getattr(node, "lineno", None), getattr(node, "col_offset", None)
+    return place(code, entry.tb_lineno)._replace(column=column if line == entry.tb_lineno else None)
+
+
 def _module_name(entry: TracebackType) -> str:
     name = entry.tb_frame.f_globals.get("__name__")
     return name if type(name) is str else "__main__"
@@ -51,7 +62,7 @@ def _is_users(entry: TracebackType) -> bool:
 
 def _frame(entry: TracebackType, scanner: Scanner) -> Frame:
     live = entry.tb_frame
-    frame = Frame(place(live.f_code, entry.tb_lineno), _is_users(entry))
+    frame = Frame(_place(entry), _is_users(entry))
     local_values = {} if live.f_locals is live.f_globals else dict(live.f_locals)
     frame.variables = scanner.scan({name: value for name, value in local_values.items() if name.isidentifier()})
     for node in _failing(entry, frame.code):

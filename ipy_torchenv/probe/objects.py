@@ -177,7 +177,11 @@ def _as_dict(table: Any) -> dict[str, Any]:
 
 
 def _key_step(key: object, position: int) -> str:
-    return index_step(key) if type(key) is str or type(key) is int else f"[<key {position}>]"
+    if type(key) is str or type(key) is int:
+        return index_step(key)
+    parts = key if type(key) is tuple else (key,)
+    is_literal = all(type(part) in (str, int, float, bool, types.NoneType) for part in parts)
+    return f"[{key!r}]" if is_literal else f"[<key {position}>]"
 
 
 def _registered(owner: type, table: Any) -> list[tuple[str, object]]:

@@ -165,7 +165,7 @@ class _Table:
         )
         if thing in self._opened or not name or not (held or odd_mode):
             return []
-        row = Row(name, "" if isinstance(thing, Tensor) else thing.type_name, depth, (), _mode(thing), 1, is_plain)
+        row = Row(name, "" if isinstance(thing, Tensor) else thing.type_name, depth, (), _mode(thing))
         if self._is_uniform(thing, held) or depth >= MOST_DEPTH:
             return [replace(row, groups=self._groups(held))]
         self._opened.add(thing)

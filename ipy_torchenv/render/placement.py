@@ -70,7 +70,7 @@ def _tables(model: ModelPlacement) -> Iterator[tuple[list[str], list[_Line]]]:
 def _part(row: Row, model: ModelPlacement) -> Iterator[_Line]:
     repeats = f" ×{row.repeats}" if row.repeats > 1 else ""
     label = f"{row.name} ({row.type}{repeats})" if row.type else row.name
-    remarks = ["not registered"] * row.unregistered + [f"{row.mode} mode"] * (row.mode not in ("", model.mode))
+    remarks = ["eval mode"] * (row.mode == "eval" != model.mode)
     if not row.groups:
         yield _Line(label, [""] * 6, ", ".join(remarks), row.depth)
     for group in row.groups:

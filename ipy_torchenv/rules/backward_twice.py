@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ipy_torchenv.core.facts import Raised, Thing
 from ipy_torchenv.core.findings import Location
-from ipy_torchenv.core.flow import Value
+from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.shared_graph import Shared, find_shared
 
@@ -69,20 +69,11 @@ def _explained(
         location, detail = here, f"`{name}` was computed once, at {shared.site.location}."
     elif shared.how == "carried" and (kept_in := _list_of(evidence, shared.value)):
         name = kept_in.label
-        message, fix = (
-            f"`{name}` still holds results from before the last backward",
-            f"{name}.clear()  # after each backward",
-        )
+        message = f"`{name}` still holds results from before the last backward"
+        fix = f"{name}.clear()  # after each backward"
     elif shared.how == "carried":
         message = f"`{name}` carries the graph of one step into the next"
-        is_pair = shared.value.thing is not None and shared.value.thing.is_container
-        detached = f"tuple(part.detach() for part in {name})" if is_pair else f"{name}.detach()"
-        accumulates = shared.value.op == "add" and any(
-            each.previous in shared.value.inputs for each in shared.value.bindings
-        )
-        fix = (
-            f"start `{name}` afresh after each backward" if accumulates else f"{name} = {detached}  # before each step"
-        )
+        fix = _letting_go(name, shared.value)
     elif shared.how == "computed once":
         message = f"`{name}` is computed once, but more than one backward runs through it"
         fix = f"compute `{name}` anew for each step, or use `{name}.detach()` if what made it should not learn"
@@ -94,6 +85,15 @@ def _explained(
         location, detail = first, f"This backward frees the graph of `{name}`, which the next one needs."
     about = [loss, shared.value.thing, *evidence.facts.leaves_in(shared.value.reach)]
     return Diagnosis("error", [name], message, fix, location, detail, about, [error, loss])
+
+
+def _letting_go(name: str, carried: Value) -> str:
+    if carried.op == "add" and any(source.name == carried.name for source in carried.inputs):
+        return f"start `{name}` afresh after each backward"
+    layers = [each.inputs[0].thing for each in carried.inputs if each.kind is Kind.APPLY and each.inputs[0].thing]
+    is_pair = carried.items or any(layer and layer.type_name == "LSTM" for layer in layers)
+    detached = f"tuple(part.detach() for part in {name})" if is_pair else f"{name}.detach()"
+    return f"{name} = {detached}  # before each step"
 
 
 def _list_of(evidence: Evidence, value: Value) -> Value | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Module, Optimizer, Raised, Thing
-from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Kind
+from ipy_torchenv.core.units import Site
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common import operands
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
@@ -107,7 +108,10 @@ def _misplaced(evidence: Evidence, error: Raised, met: list[Operand]) -> Diagnos
         detail = f"`{discarded.site.text}` returns a new tensor, which is not kept."
     else:
         fix = operands.conversion(culprit, f'.to("{target.trait}")')
-        location = _made_at(evidence, culprit, stray.trait) if culprit else evidence.error_location
+        made = _made(evidence, culprit, stray.trait) if culprit else None
+        location = made.location if made else None if culprit else evidence.error_location
+        if made and isinstance(made.node, ast.Call):
+            fix = f'write `{made.text}.to("{target.trait}")`'
         detail = f"They meet at {evidence.error_location}." if evidence.error_location not in (None, location) else ""
     subject, partner = f"`{name}`" if culprit else "a tensor", f"`{other.name}`" if other else "what it meets"
     return Diagnosis(
@@ -122,7 +126,8 @@ def _misplaced(evidence: Evidence, error: Raised, met: list[Operand]) -> Diagnos
     )
 
 
-def _made_at(evidence: Evidence, culprit: Thing, device: str) -> Location | None:
+def _made(evidence: Evidence, culprit: Thing, device: str) -> Site | None:
+    """The call that put it on its device or, failing that, the line that gave it its name."""
     value = evidence.value_of(culprit)
     if value is None or not value.bindings:
         return None
@@ -132,5 +137,5 @@ def _made_at(evidence: Evidence, culprit: Thing, device: str) -> Location | None
             value, vocabulary.DEVICE_MOVES, lambda thing: operands.trait_of(thing, device_of) == device
         )
         if made:
-            return made.site.location
-    return value.bindings[0].site.location
+            return made.site
+    return value.bindings[0].site

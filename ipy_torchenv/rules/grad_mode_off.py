@@ -47,6 +47,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             )
     yield from _refused_hook(evidence)
     yield from _inside_library(evidence)
+    yield from _by_a_flag(evidence)
 
 
 def _headline(off: GradOff, result: str) -> str:
@@ -97,5 +98,26 @@ def _inside_library(evidence: Evidence) -> Iterator[Diagnosis]:
             _fix(off),
             off.site and off.site.location,
             about=[source.thing for source in call.inputs],
+            causes=[error],
+        )
+
+
+def _by_a_flag(evidence: Evidence) -> Iterator[Diagnosis]:
+    """The source leads from the loss to live parameters, so the flag of the block that it was made in was false."""
+    error, backward = evidence.raised(NO_GRAPH), evidence.failed_backward
+    if (
+        error
+        and backward
+        and (off := backward.loss.context.maybe_off)
+        and (models := evidence.owners(backward.loss.reach))
+    ):
+        yield Diagnosis(
+            "error",
+            [backward.loss.label, *names(models)],
+            _headline(off, f"`{backward.loss.label}`"),
+            "make that flag true for every step that runs `backward()`",
+            off.site.location if off.site else None,
+            "Its flag was false, so there is no graph, and `backward()` raised.",
+            about=[backward.loss.thing, *models],
             causes=[error],
         )

@@ -44,7 +44,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             yield Diagnosis(
                 lost.severity,
                 [result.name, *nearest, lost.loss.label, *victims],
-                f"`{_spelling(lost.cut)}` cuts `{result.label}` off from {quoted(victims) or 'the parameters'}",
+                f"`{_spelling(lost.cut)}` cuts `{result.label if result.bindings else lost.loss.label}` off from {quoted(victims) or 'the parameters'}",
                 _fix(lost.cut, on_the_way),
                 lost.cut.site.location,
                 lost.consequence,
@@ -64,6 +64,8 @@ def _spelling(cut: Value) -> str:
 def _fix(cut: Value, on_the_way: list[Value]) -> str:
     if cut.op == "sample":
         return "use `.rsample()`, or for a discrete distribution put `.log_prob()` of the sample into the loss"
+    if cut.op == "compare":
+        return "use a smooth step, such as `torch.sigmoid(steepness * (a - b))`; keep hard decisions for metrics"
     if vocabulary.has_no_gradient(cut):
         return (
             "compute the loss from the scores, or from `softmax` or `sigmoid` of them; keep hard decisions for metrics"

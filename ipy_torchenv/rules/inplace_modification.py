@@ -145,6 +145,8 @@ def _by_write(write: Value, loss: str) -> Diagnosis:
         fix = f"{name} = {ast.unparse(ast.BinOp(node.target, node.op, node.value))}"
     elif write.kind is Kind.APPLY or write.keyword("inplace"):
         fix = "leave out `inplace=True`"
+    elif write.op in ("fill_", "zero_", "copy_", "normal_", "uniform_", "random_"):
+        fix = f"make a new tensor for the new values, instead of refilling `{name}`"
     elif write.op.endswith("_"):
         fix = f"use `{write.op[:-1]}` and assign its result, in place of `{write.op}`"
     else:

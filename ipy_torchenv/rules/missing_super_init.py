@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ipy_torchenv.core.facts import Code, Module
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Kind, Value
-from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
 SUMMARY = "a module's `__init__` does not call `super().__init__()` first"
@@ -33,6 +33,14 @@ model = Net()
 """
 
 _SYMPTOM = r"before Module.__init__\(\) call|object has no attribute '(_[a-z_]+|training)'"
+_ABSENT = "does not call `super().__init__()`"
+
+
+class _Fault(NamedTuple):
+    cls: str
+    method: str
+    what: str
+    location: Location | None
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -46,35 +54,43 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
         running = [
             frame.code
             for frame in (error.user_frames if error else [])
-            if frame.code.function == "__init__" and frame.variables.get("self") is module
+            if frame.code.function in ("__init__", "__post_init__") and frame.variables.get("self") is module
         ]
-        name, location, too_late = _constructor(evidence, module, running[-1:])
-        fault = "calls `super().__init__()` too late" if too_late else "does not call `super().__init__()`"
+        fault = _fault(evidence, module, running[-1:])
         yield Diagnosis(
             "error",
-            [name],
-            f"`{name}.__init__` {fault}",
-            f"make `super().__init__()` the first line of `{name}.__init__`, then build the model again",
-            location,
+            [fault.cls],
+            f"`{fault.cls}` {fault.what}",
+            f"make `super().__init__()` the first line of `{fault.cls}.{fault.method}`, then build the model again",
+            fault.location,
             "Until that has run, a module cannot hold layers or parameters, and cannot be called.",
             about=module.lineage(),
             causes=[error] if module in in_error else [],
         )
 
 
-def _constructor(evidence: Evidence, module: Module, running: list[Code]) -> tuple[str, Location | None, bool]:
-    """The class at fault, which may be a base class, its `def __init__`, and whether the call comes later in it."""
-    code = running[0] if running else module.methods.get("__init__")
-    classes = [value for value in evidence.flow.values if value.kind is Kind.CLASS and ".__init__" in value.members]
-    starts = [cls for cls in classes if code and _site_of(cls).covers(code)]
-    for cls in (each for start in starts[-1:] for each in start.ancestry() if each in classes):
-        site = _site_of(cls)
-        called = [node for node in ast.walk(site.node) if isinstance(node, ast.Call)]
-        lines = [call.lineno for call in called if getattr(call.func, "attr", "") == "__init__"]
-        if not lines or (running and site.covers(running[0]) and min(lines) > running[0].line):
-            return cls.op, site.location, bool(lines)
-    return module.type_name, None, False
+def _fault(evidence: Evidence, module: Module, running: list[Code]) -> _Fault:
+    """The class at fault may be a base class of the module's."""
+    code = running[0] if running else module.methods.get("__post_init__") or module.methods.get("__init__")
+    method = "__post_init__" if code and code.function == "__post_init__" else "__init__"
+    sites = {cls: cls.members[f".{method}"].site for cls in evidence.flow.values if _defines(cls, method)}
+    starts = [cls for cls, site in sites.items() if code and site.covers(code)]
+    for cls in (each for start in starts[-1:] for each in start.ancestry() if each in sites):
+        site = sites[cls]
+        nodes = list(ast.walk(site.node))
+        mentions = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "__init__"]
+        called = [node.func for node in nodes if isinstance(node, ast.Call)]
+        if not mentions:
+            return _Fault(cls.op, method, _ABSENT, site.location)
+        written, at = ast.unparse(mentions[0].value), site.unit.location(mentions[0].lineno)
+        if mentions[0] not in called:
+            return _Fault(cls.op, method, f"names `{written}.__init__` but does not call it", at)
+        if written.startswith("super(") and written not in ("super()", f"super({cls.op}, self)"):
+            return _Fault(cls.op, method, f"calls `{written}.__init__()`, which passes `nn.Module` by", at)
+        if running and site.covers(running[0]) and mentions[0].lineno > running[0].line:
+            return _Fault(cls.op, method, "calls `super().__init__()` too late", site.location)
+    return _Fault(module.type_name, method, _ABSENT, None)
 
 
-def _site_of(cls: Value) -> Site:
-    return cls.members[".__init__"].site
+def _defines(cls: Value, method: str) -> bool:
+    return cls.kind is Kind.CLASS and f".{method}" in cls.members

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
+from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Tensor
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.core.wording import agree, quoted
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
+from ipy_torchenv.rules.common.shared_graph import is_intermediate
 
 SUMMARY = "`.grad` is read from an intermediate tensor, where it is always None"
 EXPLANATION = """
@@ -31,30 +34,48 @@ print(hidden.grad)
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
-    reads: dict[Site, list[Value]] = {}
-    for read in evidence.flow.values:
-        sure = not (read.context.testing or read.context.conditional) or read in evidence.failed_values
-        if read.kind is Kind.PART and read.op == ".grad" and sure and _without_grad(read.inputs[0]):
-            reads.setdefault(read.site, []).append(read)
-    reported: set[Tensor] = set()
-    for site, alike in reversed(reads.items()):
+    reads = [value for value in evidence.flow.values if value.kind is Kind.PART and value.op == ".grad"]
+    failing = {source for value in evidence.failed_values for source in value.ancestry(_passes_on_none)}
+    retained = {call.inputs[0] for call in evidence.flow.ops("retain_grad") if call.inputs}
+    by_site: dict[Site, list[Value]] = {}
+    for read in reads:
+        value = read.inputs[0]
+        # Without a live tensor to look at, an older cell may have been repaired since.
+        unseen = not value.thing and read.context.run == reads[-1].context.run and value not in retained
+        happened = read in failing or not (read.context.testing or read.context.conditional)
+        if happened and (_without_grad(value) or (unseen and is_intermediate(value))):
+            by_site.setdefault(read.site, []).append(read)
+    reported: set[str] = set()
+    for site, alike in reversed(by_site.items()):
+        value = alike[-1].inputs[0]
         tensors = list(dict.fromkeys(tensor for read in alike for tensor in _without_grad(read.inputs[0])))
-        if reported.issuperset(tensors):
-            continue
-        reported.update(tensors)
-        error = evidence.raised("'NoneType'") if alike[-1] in evidence.failed_values else None
-        subjects = names(tensors)
-        one = len(tensors) == 1
-        yield Diagnosis(
-            "error" if error else "warning",
-            subjects,
-            f"{quoted(subjects)} {agree(len(tensors), 'is not a leaf', 'are not leaves')}, so `{site.text}` is None",
-            f"call `{subjects[0] if one else ''}.retain_grad()` {'' if one else 'on each '}before `backward()`",
-            site.location,
-            "Backward keeps the gradient of an intermediate tensor only if it was asked to beforehand.",
-            about=tensors,
-            causes=[*tensors, error],
-        )
+        subjects = names(tensors) or [value.label]
+        if not reported.issuperset(subjects):
+            reported.update(subjects)
+            error = evidence.raised("NoneType") if failing.intersection(alike) else None
+            yield Diagnosis(
+                "error" if error else "warning",
+                subjects,
+                f"{quoted(subjects)} {agree(len(subjects), 'is not a leaf', 'are not leaves')}, so `.grad` is None",
+                _fix(value, subjects),
+                site.location,
+                "Backward keeps the gradient of an intermediate tensor only if it was asked to beforehand.",
+                about=[*tensors, *evidence.facts.leaves_in(value.reach)],
+                causes=[*tensors, error],
+            )
+
+
+def _passes_on_none(value: Value) -> bool:
+    return value.op != ".grad"
+
+
+def _fix(value: Value, subjects: list[str]) -> str:
+    if isinstance(node := value.site.node, ast.Subscript) and isinstance(value.inputs[0].thing, Tensor):
+        return f"{ast.unparse(node.value)}.grad[{ast.unparse(node.slice)}]"
+    where = f" ({value.site.location})" if vocabulary.computes(value) else ""
+    if len(subjects) > 1:
+        return f"call `.retain_grad()` on each where it is computed{where}, before `backward()`"
+    return f"call `{subjects[0]}.retain_grad()` where it is computed{where}, before `backward()`"
 
 
 def _without_grad(value: Value) -> list[Tensor]:

@@ -11,6 +11,7 @@ from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Binding, Kind, Value
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH
+from ipy_torchenv.rules.common.shared_graph import is_intermediate
 
 SUMMARY = "a tensor that should be trained is the result of an op, not a leaf"
 EXPLANATION = """
@@ -40,6 +41,8 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     results = [value for value in evidence.flow.values if value.thing and value.kind is Kind.OP and not value.declared]
     yield from filter(None, (_op_after_creation(evidence, value) for value in results))
     yield from _in_pyro_store(evidence)
+    yield from _refused_result(evidence)
+    yield from _rebound_after_step(evidence)
 
 
 def _op_after_creation(evidence: Evidence, value: Value) -> Diagnosis | None:
@@ -128,6 +131,60 @@ def _rebinding_update(evidence: Evidence, binding: Binding) -> Diagnosis | None:
         about=[value.thing, *evidence.facts.leaves_in(old.reach)],
         causes=[value.thing, error],
     )
+
+
+def _refused_result(evidence: Evidence) -> Iterator[Diagnosis]:
+    """An optimizer was given the output of a model, a slice of a weight or a copy of one."""
+    error = evidence.raised(_REFUSED)
+    calls = [call for call in evidence.failed_values if "optim" in call.path or call.op == "add_param_group"]
+    for value in calls[-1].inputs if error and calls else ():
+        seen = isinstance(value.thing, Tensor) and not value.thing.is_leaf
+        if seen or (value.thing is None and is_intermediate(value)):
+            fix = f"start from a leaf of its own: `{value.site.text}.detach().clone().requires_grad_()`"
+            if value.kind is Kind.PART:
+                fix = "give the optimizer the whole tensor, and zero the rest of its gradient before each step"
+            yield Diagnosis(
+                "error",
+                [value.label],
+                f"`{value.label}` is computed from trainable tensors, so an optimizer cannot take it",
+                fix,
+                value.site.location,
+                about=[value.thing],
+                causes=[error],
+            )
+            return
+
+
+def _rebound_after_step(evidence: Evidence) -> Iterator[Diagnosis]:
+    """`delta = delta.clamp(...)` in a loop: the optimizer keeps the old tensor, and the next pass uses the new one."""
+    for training in evidence.trainings:
+        given = [value for value in training.made.inputs if value.declared and value.bindings]
+        steps = [step.call for step in evidence.steps if step.optimizer is training.made and step.call.context.loops]
+        for binding in evidence.flow.bindings if given and steps else ():
+            old, new = binding.previous, binding.value
+            if (
+                old is None
+                or old not in given
+                or new.writes
+                or not vocabulary.computes(new)
+                or old not in new.ancestry()
+            ):
+                continue
+            same_variable = any(
+                (each.name, each.context.function) == (binding.name, binding.context.function) for each in old.bindings
+            )
+            in_the_loop = binding.context.loops[:1] == steps[0].context.loops[:1]
+            if same_variable and in_the_loop and not any(step.optimizer.order > new.order for step in evidence.steps):
+                error = evidence.raised(f"{NO_GRAPH}|backward through the graph|modified by an inplace")
+                yield Diagnosis(
+                    "error" if error else "warning",
+                    [binding.name],
+                    f"`{binding.name}` is bound to a new tensor, while {training.name} keeps the old one",
+                    f"with torch.no_grad(): {binding.name}.copy_({binding.site.assigned or '...'})",
+                    binding.site.location,
+                    about=[new.thing, training.optimizer],
+                    causes=[error, training.optimizer],
+                )
 
 
 def _in_pyro_store(evidence: Evidence) -> Iterator[Diagnosis]:

@@ -43,7 +43,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _stepped_in_vain(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | None:
-    backwards = evidence.latest_training(optimizer)
+    backwards = next((each.backwards for each in evidence.trainings if each.optimizer is optimizer), [])
     if not backwards:
         return None
     since = backwards[0].call.order
@@ -56,14 +56,26 @@ def _stepped_in_vain(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | No
     replaced = _replacement(evidence, optimizer, unheld)
     if replaced and idle & _orphans(optimizer):
         unheld &= replaced.value.reach
-    elif (
-        idle != optimizer.bits
-        or any(value.dropped & idle for each in backwards for value in each.loss.ancestry())
-        or (not replaced and (evidence.fed_by_hand & idle))
+    elif not (
+        _is_idle(evidence, optimizer, backwards, idle) or _is_second_of_two(evidence, optimizer, stepping, unheld)
     ):
         return None
     victims = evidence.owners(unheld)
-    return _stale(evidence, optimizer, victims, replaced, used=True) if victims and idle else None
+    return _stale(evidence, optimizer, victims, replaced, used=True) if victims else None
+
+
+def _is_idle(evidence: Evidence, optimizer: Optimizer, backwards: list[Backward], idle: int) -> bool:
+    """Whether the training does not use its parameters at all, not even behind a cut."""
+    behind_a_cut = any(value.dropped & idle for each in backwards for value in each.loss.ancestry())
+    return idle == optimizer.bits != 0 and not behind_a_cut and not evidence.fed_by_hand & idle
+
+
+def _is_second_of_two(evidence: Evidence, optimizer: Optimizer, stepping: list[Thing | None], unheld: int) -> bool:
+    """A line that was copied: two optimizers for one model, and none for the other model in the same loop."""
+    twins = [each for each in evidence.facts.of(Optimizer) if each in stepping and each.bits == optimizer.bits]
+    made = [value for value in map(evidence.value_of, twins) if value]
+    forgotten = any(model.bits and not model.bits & ~unheld for model in evidence.facts.models)
+    return forgotten and len(made) == 2 and max(made, key=lambda value: value.order).thing is optimizer
 
 
 def _outlived_its_model(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | None:
@@ -151,6 +163,12 @@ def _stale(
         detail = f"{new} was replaced at {replaced.site.location}, after `{optimizer.name}` was made. " + detail
         again = f": `{created.text}`" if created and isinstance(created.node, ast.Assign) else ""
         fix = f"make the optimizer again after that{again}"
+        if isinstance(replaced.value.thing, Tensor) and replaced.holder:
+            fix = f"write the new values into the existing `{replaced.name}` with `.copy_()`, under `torch.no_grad()`"
+    elif move := _moved_since(evidence, made, victims):
+        message = f"`{optimizer.name}` holds the parameters that {new} had before `{move.site.text}`"
+        detail = f"The move at {move.site.location} replaced them. " + detail
+        fix = "make the optimizer after the move"
     else:
         held = quoted(names(evidence.owners(optimizer.bits))) or "a model that no longer exists"
         message = f"`{optimizer.name}` holds the parameters of {held}, not those of {new}"
@@ -163,8 +181,15 @@ def _stale(
         created.location if created else None,
         detail,
         about=[optimizer, *(thing for victim in victims for thing in victim.within())],
-        causes=[optimizer, *(tensor for victim in victims for tensor in victim.within())],
+        causes=[optimizer, *optimizer.parameters],
     )
+
+
+def _moved_since(evidence: Evidence, made: Value | None, victims: list[Thing]) -> Value | None:
+    """To some devices, such as XLA, a move makes new parameter objects."""
+    given = set(made.ancestry()) if made else set()
+    moves = [call for call in evidence.flow.ops(*vocabulary.DEVICE_MOVES) if made and call.order > made.order]
+    return next((call for call in moves if call.inputs[0] in given and call.inputs[0].thing in victims), None)
 
 
 def _stale_schedulers(evidence: Evidence) -> Iterator[Diagnosis]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from ipy_torchenv.core import vocabulary
@@ -12,6 +11,7 @@ from ipy_torchenv.core.flow import Binding
 from ipy_torchenv.core.wording import agree, count, quoted
 from ipy_torchenv.rules.common import operands
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
+from ipy_torchenv.rules.common.forward_methods import built_in_forward
 from ipy_torchenv.rules.common.plain_attributes import PlainAttribute, folded, is_trained_otherwise, plain_attributes
 
 SUMMARY = "a model uses layers that it does not own"
@@ -91,6 +91,8 @@ def _explains_error(evidence: Evidence, model: Module, layers: list[Module], mis
     if evidence.raised("optimizer got an empty parameter list"):
         given = {each.thing for value in evidence.failed_values for each in value.inputs}
         return not model.all_parameters and (not evidence.failed_values or bool(given.intersection(model.tree)))
+    if uncallable := evidence.raised("'(tuple|list|dict)' object is not callable"):
+        return any(layers[0] in thing.members.values() for thing in operands.involved(uncallable))
     error = evidence.raised(f"{operands.DEVICE_ERROR}|{operands.DTYPE_ERROR}")
     if not (error and operands.involved(error).intersection(inner for layer in layers for inner in layer.tree)):
         return False
@@ -129,45 +131,22 @@ def _fix(held: Thing, assignment: Binding | None) -> str:
     if not all(isinstance(member, Module) for member in held.members.values()):
         return f"use an `{wrapper}` for it, and an `nn.ModuleList` or `nn.ModuleDict` for each container inside it"
     text = (assignment.site.assigned if assignment else None) or "..."
-    text = "" if text in ("[]", "{}", "()", "list()", "dict()") else text
+    if text.endswith(","):
+        return "remove the comma at the end of the line, which makes a tuple"
+    text = "" if text in ("[]", "{}", "()", "list()", "dict()", "OrderedDict()") else text
+    is_bare_tuple = held.type_name == "tuple" and not text.startswith(("(", "tuple("))
+    text = f"[{text}]" if is_bare_tuple else text
     return f"{assignment.name} = {wrapper}({text})" if assignment and len(text) < 90 else f"wrap it in `{wrapper}(...)`"
 
 
 def _built_in_forward(evidence: Evidence) -> Iterator[Diagnosis]:
-    by_method = {
-        module.methods["forward"]: module
-        for module in reversed(evidence.facts.of(Module))
-        if "forward" in module.methods
-    }
-    for code, module in by_method.items():
-        unit = evidence.flow.unit_of(code)
-        methods = [node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef)] if unit else []
-        for method in methods:
-            if unit and code.line in [method.lineno, *(each.lineno for each in method.decorator_list)]:
-                for call in list(_fresh_layers(method))[:1]:
-                    layer = ast.unparse(call.func)
-                    yield Diagnosis(
-                        "hint" if layer.endswith("Norm") else "warning",  # these start as the identity, not at random
-                        [module.name, f"{module.type_name}.forward"],
-                        f"`{module.type_name}.forward` builds a new `{layer}` on every call",
-                        f"build it once in `__init__`, as `self.layer = {layer}(...)`, and call that in `forward`",
-                        unit.location(call.lineno),
-                        "Each call starts from fresh weights, so that layer never learns.",
-                        about=[module, *module.all_parameters],
-                    )
-
-
-def _fresh_layers(method: ast.FunctionDef) -> Iterator[ast.Call]:
-    """Leaves out a layer that is built once on demand, and one whose weights are filled in by hand."""
-    nodes = list(ast.walk(method))
-    branches = [node for node in nodes if isinstance(node, ast.If) and "self" in ast.unparse(node.test)]
-    on_demand = {node for branch in branches for node in ast.walk(branch)}
-    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    filled = {ast.unparse(node.value) for node in attributes if node.attr in ("weight", "load_state_dict")}
-    assignments = [node for node in nodes if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in filled]
-    excused = on_demand | {node for assignment in assignments for node in ast.walk(assignment)}
-    for node in nodes:
-        if isinstance(node, ast.Call) and node not in excused:
-            package, _, name = ast.unparse(node.func).rpartition(".")
-            if package in ("", "nn", "torch.nn") and vocabulary.is_trainable_layer(name):
-                yield node
+    for module, site, layer in built_in_forward(evidence, vocabulary.is_trainable_layer):
+        yield Diagnosis(
+            "hint" if layer.endswith("Norm") else "warning",  # these start as the identity, not at random
+            [module.name, f"{module.type_name}.forward"],
+            f"`{module.type_name}.forward` builds a new `{layer}` on every call",
+            f"build it once in `__init__`, as `self.layer = {layer}(...)`, and call that in `forward`",
+            site.location,
+            "Each call starts from fresh weights, so that layer never learns.",
+            about=[module, *module.all_parameters],
+        )

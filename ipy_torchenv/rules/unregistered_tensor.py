@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ipy_torchenv.core import vocabulary
@@ -10,6 +11,7 @@ from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.wording import count
 from ipy_torchenv.rules.common import operands
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+from ipy_torchenv.rules.common.forward_methods import built_in_forward
 from ipy_torchenv.rules.common.plain_attributes import PlainAttribute, folded, is_trained_otherwise, plain_attributes
 
 SUMMARY = "a model keeps a tensor that is neither a parameter nor a buffer"
@@ -51,6 +53,17 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
         if found:
             alike.setdefault((attribute.owner.type_name, attribute.step), []).append(found)
     yield from map(folded, alike.values())
+    for module, site, _ in built_in_forward(evidence, "Parameter".__eq__):
+        if re.search(r"Parameter\(torch\.(randn?|zeros|ones|empty|full)\(", site.text) and "False" not in site.text:
+            yield Diagnosis(
+                "warning",
+                [module.name, f"{module.type_name}.forward"],
+                f"`{module.type_name}.forward` makes a new `nn.Parameter` on every call",
+                "make it once in `__init__`, and assign it to `self`",
+                site.location,
+                "Each call starts from fresh values, so it never learns.",
+                about=[module, *module.all_parameters],
+            )
 
 
 def _never_trained(evidence: Evidence, attribute: PlainAttribute, tensors: list[Tensor]) -> Diagnosis | None:
@@ -102,6 +115,7 @@ def _wording(attribute: PlainAttribute, number: int, copied: bool) -> tuple[str,
         what = "is the result of an op on a trainable tensor, and not a parameter"
         return what, "apply `nn.Parameter(...)` last, after any `.to()` or arithmetic"
     text = attribute.assigned.replace(", requires_grad=True", "").replace(".requires_grad_()", "")
+    text = re.sub(r"^[\w.]*Variable\((.*)\)$", r"\1", text)
     return "requires grad but is not an `nn.Parameter`", f"self{attribute.step} = nn.Parameter({text})"
 
 

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ipy_torchenv.core.errors import TorchEnvError, nearest
 
 _SUBSTITUTION = re.compile(r"\$?\{([^{}]+)\}|\$([^\W\d][\w.]*(?:\[[^\]]*\])*)")
+
+
+def visible(shell: Any, local_ns: Any) -> Mapping[str, Any]:
+    """A view and not a copy, which the traceback of a refusal would keep alive with all that is in it."""
+    return ChainMap(local_ns or {}, shell.user_ns)
 
 
 def split(text: str) -> list[str]:

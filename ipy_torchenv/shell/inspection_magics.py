@@ -55,7 +55,7 @@ class InspectionMagics(Magics):
         from ipy_torchenv.api import inspection
 
         with as_usage_errors():
-            variables = {**self._shell.user_ns, **(local_ns or {})}
+            variables = expressions.visible(self._shell, local_ns)
             options, text = parse("check_graph", line, variables)
             if options.explain:
                 if text or len(options.explain) > 1:
@@ -87,7 +87,7 @@ class InspectionMagics(Magics):
         from ipy_torchenv.api import inspection
 
         with as_usage_errors():
-            variables = {**self._shell.user_ns, **(local_ns or {})}
+            variables = expressions.visible(self._shell, local_ns)
             options, text = parse("torch_params", line, variables)
             return _shown(options, inspection.params_named(_evaluated(text, variables)))
 

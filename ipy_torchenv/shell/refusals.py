@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,8 @@ def as_usage_errors() -> Iterator[None]:
     try:
         yield
     except TorchEnvError as error:
+        traceback.clear_frames(error.__traceback__)  # IPython keeps the last error, and these hold users' objects
+        error.__context__ = None
         refusal = UsageError(str(error))
         setattr(refusal, _EARLIER, last_user_error())
         raise refusal from None

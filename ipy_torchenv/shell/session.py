@@ -71,7 +71,8 @@ class Session:
 
     def running_cell(self) -> CellRun | None:
         run = self._outermost()
-        frames = reversed(list(traceback.walk_stack(sys._getframe())))
+        # Without this frame, which would hold itself and so every caller's variables until the next collection.
+        frames = reversed(list(traceback.walk_stack(sys._getframe(1))))
         return run and run._replace(stopped_at=_line_in_cell(frames))
 
     def last_error(self) -> BaseException | None:

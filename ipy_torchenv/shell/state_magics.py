@@ -94,7 +94,11 @@ class StateMagics(Magics):
         """
         with as_usage_errors():
             options, word = parse("nograd", line)
-            values = {"grad": _grad_mode(expressions.substitute(word, self._variables(local_ns)), options.inference)}
+            values = {
+                "grad": _grad_mode(
+                    expressions.substitute(word, expressions.visible(self._shell, local_ns)), options.inference
+                )
+            }
             if cell is None:
                 environment = ipy_torchenv.set_env(**values)
                 return _answer(options, environment, _GRAD_ANSWERS[environment["grad"]])
@@ -156,18 +160,17 @@ class StateMagics(Magics):
             _print_notes(options, environment)
             return expressions.run(self._shell, body)
 
-    def _variables(self, local_ns: Mapping[str, Any] | None) -> dict[str, Any]:
-        return {**self._shell.user_ns, **(local_ns or {})}
-
     def _device(self, words: str, local_ns: Mapping[str, Any] | None) -> str:
-        variables = self._variables(local_ns)
+        variables = expressions.visible(self._shell, local_ns)
         is_variable = re.split(r"[.\[]", words)[0] in variables and not words.startswith("torch.")
         if is_variable and words.lower() not in KEYS["device"].values and re.fullmatch(r"[\w.]+(\[.*\])?", words):
             words = f"{{{words}}}"
         return expressions.substitute(words, variables)
 
     def _assignments(self, words: str, local_ns: Mapping[str, Any] | None) -> dict[str, str]:
-        stray, *pairs = re.split(r"(?:^|[\s,]+)(\w+)\s*=\s*", expressions.substitute(words, self._variables(local_ns)))
+        stray, *pairs = re.split(
+            r"(?:^|[\s,]+)(\w+)\s*=\s*", expressions.substitute(words, expressions.visible(self._shell, local_ns))
+        )
         values = {key.lower(): value for key, value in zip(pairs[::2], pairs[1::2], strict=True)}
         if stray:
             raise _not_an_assignment(stray)

@@ -109,13 +109,21 @@ def elements(machine: Machine, node: Any, source: Value) -> list[Value]:
             columns = [[machine.make(Kind.UNKNOWN, node)], columns[0]]
         rows = ([column[min(row, len(column) - 1)] for column in columns] for row in range(max(map(len, columns))))
         return [machine.make(Kind.CONTAINER, node, items=row) for row in rows]
-    return [machine.make(Kind.EACH, node, inputs=[source])]
+    sample = sample_of(source)
+    if sample and sample.items:
+        batch = [machine.make(Kind.EACH, node, inputs=[column]) for column in sample.items]
+        return [machine.make(Kind.CONTAINER, node, items=batch)]
+    return [machine.make(Kind.EACH, node, inputs=[sample or source])]
+
+
+def sample_of(source: Value) -> Value | None:
+    return source.payload if source.kind is Kind.OP and isinstance(source.payload, Value) else None
 
 
 def bind(machine: Machine, name: str, node: Any, value: Value, *, by_loop: bool = False) -> None:
     variables = machine.scope.owner_of(name).variables
     previous = variables.get(name)
-    machine.record(name, node, value, previous and previous.current, by_loop=by_loop)
+    machine.record(name, node, value, value.writes or (previous and previous.current), by_loop=by_loop)
     variables[name] = value
 
 

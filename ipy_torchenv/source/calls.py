@@ -129,6 +129,12 @@ def _library(machine: Machine, path: str, call: Call) -> Value:
     elif path in _SEQUENCES and (not arguments or arguments[0].items is not None):
         result.items = list(arguments[0].items or []) if arguments else []
         result.exact = not arguments or arguments[0].exact
+    elif path.startswith("torch.utils.data."):
+        result.payload = _sample(machine, name, call)
+    elif name in ("tqdm", "iter") and arguments:
+        return arguments[0]
+    elif path == "builtins.next" and arguments:
+        return access.elements(machine, call.node, arguments[0])[0]
     elif path == "torch.nn.ModuleDict" and arguments:
         result.members = dict(arguments[0].members)
     if result.keyword("requires_grad") is True or (name == "Parameter" and "requires_grad" not in call.keywords):
@@ -136,6 +142,20 @@ def _library(machine: Machine, path: str, call: Call) -> Value:
     if arguments and path.startswith("torch.") and (result.keyword("inplace") is True or name == "relu_"):
         return result if result.is_module else access.write(machine, result, arguments[0])
     return result
+
+
+def _sample(machine: Machine, name: str, call: Call) -> Value | None:
+    """What one item of a dataset, or one batch of a loader, is made from."""
+    if name == "TensorDataset":
+        return machine.make(Kind.CONTAINER, call.node, items=list(call.arguments))
+    dataset = call.keywords.get("dataset") or next(iter(call.arguments), None)
+    if dataset is None or name not in ("DataLoader", "Subset") or "collate_fn" in call.keywords:
+        return None
+    if dataset.kind is Kind.INSTANCE and access.known_member(dataset, ".__getitem__"):
+        index = machine.make(Kind.UNKNOWN, call.node)
+        with machine.stoppable(False):
+            return call_method(machine, dataset, "__getitem__", Call(call.node, [index], {}))
+    return access.sample_of(dataset)
 
 
 def _stores(machine: Machine, receiver: Value, name: str, call: Call) -> bool:
@@ -146,6 +166,9 @@ def _stores(machine: Machine, receiver: Value, name: str, call: Call) -> bool:
         step = f".{key}" if type(key) is str else f".?{len(receiver.members)}"
         access.set_member(machine, f"self{step}", call.node, receiver, step, arguments[1])
         receiver.items = None  # a Sequential that grows this way is no longer followed layer by layer
+        return True
+    if name == "clear" and receiver.kind is Kind.CONTAINER:
+        receiver.items, receiver.members = receiver.items and [], {}
         return True
     if receiver.items is None or name not in ("append", "extend", "insert") or not arguments:
         return False

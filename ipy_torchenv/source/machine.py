@@ -65,7 +65,9 @@ class Machine:
         self.thorough = True  # follow calls, and go round loops twice
         self.budget = MOST_VALUES_PER_CELL
         self.stop_lines: Sequence[Code] = ()  # where the cell ended, from the outside in
-        self.may_stop = False  # False in a loop's first pass, and in calls that returned
+        self.may_stop = False  # False in calls that returned
+        self.passes_to_come = 0  # how many of the open loops will go round again
+        self.passed_stop: Stop | None = None  # where an earlier pass went by the line at which the cell ended
 
     def site(self, node: Any) -> Site:
         return Site(self.scope.unit, node)
@@ -118,6 +120,15 @@ class Machine:
             yield
         finally:
             self.scope = outer
+
+    @contextmanager
+    def loop_pass(self, loop: ast.AST, number: int, *, is_last: bool) -> Iterator[None]:
+        self.passes_to_come += not is_last
+        try:
+            with self.within(loops=(*self.context.loops, (loop, number))):
+                yield
+        finally:
+            self.passes_to_come -= not is_last
 
     @contextmanager
     def stoppable(self, allowed: bool) -> Iterator[None]:

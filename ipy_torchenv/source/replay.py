@@ -43,7 +43,10 @@ def replay_cells(
         if run.grad_enabled is not None and run.grad_enabled != (machine.context.off is None):
             machine.switch_grad(None if run.grad_enabled else GradOff("switch", "", None))
         ends = [Code("", unit.python, run.stopped_at)] if run.stopped_at else []
-        stop = _run_unit(machine, unit, [*ends, *trail] if run is failed else ends)
+        if run is failed:
+            is_traced = any(code.function == "<module>" and unit.holds(code) for code in trail)
+            ends = [*trail] if is_traced else [*ends, *trail]
+        stop = _run_unit(machine, unit, ends)
         if run is failed:
             machine.flow.failure = stop
         if machine.budget <= 0:
@@ -79,7 +82,7 @@ def _run_unit(machine: Machine, unit: Unit, stop_lines: Sequence[Code]) -> Stop 
     machine.flow.units.append(unit)
     machine.scope = Scope(unit, machine.flow.variables)
     machine.budget, machine.stop_lines, machine.may_stop = MOST_VALUES_PER_CELL, stop_lines, bool(stop_lines)
-    before = machine.context.off
+    machine.passed_stop, before = None, machine.context.off
     try:
         if unit.tree.body and "__name__" not in machine.flow.variables:
             machine.flow.variables["__name__"] = machine.make(Kind.CONSTANT, unit.tree.body[0], payload="__main__")

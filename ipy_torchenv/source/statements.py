@@ -27,13 +27,16 @@ def _run(machine: Machine, node: ast.stmt) -> bool:
     with machine.stoppable(leads_there):
         if isinstance(node, ast.If | ast.For | ast.AsyncFor | ast.While | ast.With | ast.AsyncWith | ast.Try):
             goes_on = _compound(machine, node)
-            if ends_here:
-                raise Stopped(Stop(site, []))
+            if ends_here and not machine.passes_to_come:
+                raise Stopped(machine.passed_stop or Stop(site, []))
             return goes_on
-        first = len(machine.flow.values)
+        first, passed = len(machine.flow.values), machine.passed_stop
         value = _computed(machine, node)
         if ends_here:
-            raise Stopped(Stop(site, machine.flow.values[first:]))
+            if machine.passed_stop is passed:  # or else a line in a function that this one called is nearer
+                machine.passed_stop = Stop(site, machine.flow.values[first:])
+            if machine.passed_stop and not machine.passes_to_come:
+                raise Stopped(machine.passed_stop)
         return _complete(machine, node, value)
 
 
@@ -82,6 +85,8 @@ def _complete(machine: Machine, node: ast.stmt, value: Value | None) -> bool:
             machine.scope.outer_names.update(names)
         case ast.Delete(targets):
             for target in targets:
+                if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice):
+                    calls.call_method(machine, evaluate(machine, target.value), "clear", calls.Call(node, [], {}))
                 machine.scope.variables.pop(getattr(target, "id", ""), None)
         case ast.Match(subject, cases):
             evaluate(machine, subject)
@@ -150,7 +155,7 @@ def _loop(machine: Machine, node: ast.For | ast.AsyncFor | ast.While) -> None:
         found = [machine.either(node, found)] if found else []
     passes = len(found) if len(found) > 1 or (source and source.items) else 2 if machine.can_go_deeper else 1
     for number in range(passes):
-        with machine.within(loops=(*machine.context.loops, (node, number))), machine.stoppable(number == passes - 1):
+        with machine.loop_pass(node, number, is_last=number == passes - 1):
             if isinstance(node, ast.While):
                 truth(machine, node.test)
             elif source:
@@ -167,6 +172,8 @@ def _with(machine: Machine, node: ast.With | ast.AsyncWith) -> bool:
             if (enabled := calls.grad_enabled_by(manager)) is not None:
                 off = GradOff("block", ast.unparse(item.context_expr), machine.site(item.context_expr))
                 entered.enter_context(machine.within(off=None if enabled else off))
+                if manager.op == "set_grad_enabled" and all(flag.kind is not Kind.CONSTANT for flag in manager.inputs):
+                    entered.enter_context(machine.within(maybe_off=off))
             if item.optional_vars:
                 assign(machine, item.optional_vars, manager, node)
         return run_block(machine, node.body)

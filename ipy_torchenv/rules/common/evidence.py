@@ -38,6 +38,18 @@ class Step(NamedTuple):
     optimizer: Value
 
 
+class Training(NamedTuple):
+    optimizer: Optimizer | None  # None if it no longer exists
+    made: Value
+    bits: int
+    backwards: list[Backward]  # those that fed the last cell in which it stepped
+
+    @property
+    def name(self) -> str:
+        name = self.optimizer.name if self.optimizer else self.made.name
+        return f"`{name}`" if name else "the optimizer"
+
+
 @dataclass(eq=False)
 class Evidence:
     facts: Facts
@@ -88,15 +100,24 @@ class Evidence:
         grads = [part for target in written for part in (target, *target.inputs[:1]) if part.op == ".grad"]
         return union(value.inputs[0].reach for value in [*self.flow.ops("set_grad"), *grads])
 
-    def latest_training(self, optimizer: Optimizer) -> list[Backward]:
-        """The backward passes that fed the last cell in which this optimizer stepped."""
-        steps = [step.call for step in self.steps if step.optimizer.thing is optimizer]
-        if not steps:
-            return []
-        earlier = [step.order for step in steps if step.context.run < steps[-1].context.run]
-        since = [each for each in self.backwards if max(earlier, default=0) < each.call.order]
-        in_cell = [each for each in since if each.call.context.run == steps[-1].context.run]
-        return in_cell or [each for each in since if each.call.order < steps[-1].order][-1:]
+    @cached_property
+    def trainings(self) -> list[Training]:
+        """The last training by each optimizer, also by one that was local to a function and is gone."""
+        steps: dict[object, list[Step]] = {}
+        for step in self.steps:
+            if step.optimizer.thing or step.optimizer.path.startswith("torch.optim."):
+                steps.setdefault(step.optimizer.thing or step.optimizer, []).append(step)
+        return [self._training(own) for own in steps.values()]
+
+    def _training(self, steps: list[Step]) -> Training:
+        last, made = steps[-1].call, steps[-1].optimizer
+        earlier = max((step.call.order for step in steps if step.call.context.run < last.context.run), default=0)
+        since = [each for each in self.backwards if each.call.order > max(earlier, made.order * (not made.thing))]
+        in_cell = [each for each in since if each.call.context.run == last.context.run]
+        backwards = in_cell or [each for each in since if each.call.order < last.order][-1:]
+        if isinstance(made.thing, Optimizer):
+            return Training(made.thing, self.value_of(made.thing) or made, made.thing.bits, backwards)
+        return Training(None, made, made.reach, backwards)
 
     def value_of(self, thing: Thing) -> Value | None:
         values = self._values_by_thing.get(thing, [])

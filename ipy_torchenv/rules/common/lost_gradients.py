@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.facts import Module, Optimizer, Thing, bits_of, union
+from ipy_torchenv.core.facts import Module, Thing, bits_of, union
 from ipy_torchenv.core.findings import Severity
 from ipy_torchenv.core.flow import GradOff, Kind, Value
 from ipy_torchenv.core.wording import agree, quoted
-from ipy_torchenv.rules.common.evidence import Backward, Evidence, names
+from ipy_torchenv.rules.common.evidence import Backward, Evidence, Training, names
 
 NO_GRAPH = r"does not require grad|'(float|int|numpy\.\w+)' object has no attribute 'backward'"
 
@@ -76,11 +76,12 @@ def _asked(evidence: Evidence) -> Iterator[Lost]:
 
 def _starved(evidence: Evidence) -> Iterator[Lost]:
     """Parameters that an optimizer steps and the forward pass uses, but only behind a cut."""
-    for optimizer in evidence.facts.of(Optimizer):
+    for training in evidence.trainings:
         # One without any graph would have raised, so it stands in a branch that was not taken.
-        backwards = [each for each in evidence.latest_training(optimizer) if each.loss.reach]
-        fed = union(each.loss.reach for each in backwards) | evidence.fed_by_hand
-        starved = bits_of(tensor for tensor in optimizer.parameters if not tensor.has_grad) & ~fed
+        backwards = [each for each in training.backwards if each.loss.reach]
+        since = [each for each in evidence.backwards if backwards and each.call.order >= backwards[0].call.order]
+        fed = union(each.loss.reach for each in (backwards if training.optimizer else since)) | evidence.fed_by_hand
+        starved = bits_of(leaf for leaf in evidence.facts.leaves_in(training.bits & ~fed) if not leaf.has_grad)
         for backward in reversed(backwards):
             while cut := _likeliest_cut(backward.loss, starved):
                 bits = _dropped(backward.loss, cut) & starved
@@ -88,20 +89,19 @@ def _starved(evidence: Evidence) -> Iterator[Lost]:
                 victims = evidence.owners(bits)
                 consequence = (
                     f"{quoted(names(victims))} {agree(len(victims), 'gets', 'get')} no gradient from "
-                    f"`{backward.loss.label}`, so `{optimizer.name}` never changes {agree(len(victims), 'it', 'them')}."
+                    f"`{backward.loss.label}`, so {training.name} never changes {agree(len(victims), 'it', 'them')}."
                 )
-                severity: Severity = "warning" if _meant_to_learn(evidence, optimizer, bits, cut) else "hint"
+                severity: Severity = "warning" if _meant_to_learn(evidence, training, bits, cut) else "hint"
                 if victims:
-                    yield Lost(severity, backward.loss, cut, consequence, victims, [optimizer])
+                    yield Lost(severity, backward.loss, cut, consequence, victims, [*evidence.facts.leaves_in(bits)])
 
 
-def _meant_to_learn(evidence: Evidence, optimizer: Optimizer, bits: int, cut: Value) -> bool:
+def _meant_to_learn(evidence: Evidence, training: Training, bits: int, cut: Value) -> bool:
     """`Adam(model.parameters())` with a backbone under `no_grad` is a common way of freezing it."""
-    if bits == optimizer.bits or _by_accident(cut):
+    if bits == training.bits or _by_accident(cut):
         return True
     trained_before = any(each.loss.reach & bits for each in evidence.backwards)
-    made = evidence.value_of(optimizer)
-    given = [value.thing for value in made.ancestry(lambda value: not value.is_module)] if made else []
+    given = [value.thing for value in training.made.ancestry(lambda value: not value.is_module)]
     singled_out = any(isinstance(thing, Module) and thing.bits and not thing.bits & ~bits for thing in given)
     return singled_out and not trained_before
 
@@ -109,23 +109,18 @@ def _meant_to_learn(evidence: Evidence, optimizer: Optimizer, bits: int, cut: Va
 def _constant_terms(evidence: Evidence) -> Iterator[Lost]:
     """A term that is added to the loss and computed from the parameters, but has no graph."""
     latest = [each for each in evidence.backwards if each.call.context.run == evidence.backwards[-1].call.context.run]
-    for backward in reversed(latest[-20:]):
-        terms = list(_terms(backward.loss))
-        live = [term for term in terms if term.reach]
+    for loss in [backward.loss for backward in reversed(latest[-20:])]:
+        terms = list(_terms(loss))
+        live = {term for term in terms if term.reach}
         for term in terms if live else ():
-            cut = None if term.reach else _likeliest_cut(term, backward.loss.reach | evidence.facts.optimised)
-            # `soft + (hard - soft).detach()` is a constant on purpose.
-            if (
-                cut
-                and not any(value in live for value in term.ancestry())
-                and (term.context.off or not cut.context.off)
-            ):
-                consequence = (
-                    f"So `{term.label}` is a constant in `{backward.loss.label}`, and has no effect on training."
-                )
-                surely = (_by_accident(cut) or _is_penalty(cut)) and not _is_baseline(term, backward.loss)
-                severity: Severity = "warning" if surely else "hint"
-                yield Lost(severity, backward.loss, cut, consequence, evidence.owners(_dropped(term, cut)), [], term)
+            cut = None if term.reach else _likeliest_cut(term, loss.reach | evidence.facts.optimised)
+            # `soft + (hard - soft).detach()` is constant on purpose, and so is what follows from a fixed reference.
+            if cut is None or live.intersection(term.ancestry()) or (cut.context.off and not term.context.off):
+                continue
+            consequence = f"So `{term.label}` is a constant in `{loss.label}`, and has no effect on training."
+            surely = (_by_accident(cut) or _is_penalty(cut)) and not _is_baseline(term, loss)
+            victims = evidence.owners(_dropped(term, cut))
+            yield Lost("warning" if surely else "hint", loss, cut, consequence, victims, [], term)
 
 
 def _terms(loss: Value) -> Iterator[Value]:

@@ -119,19 +119,10 @@ def origin(value: Value, conversions: frozenset[str], wrong: Callable[[Thing], b
         innocent = isinstance(each.thing, Tensor) and not wrong(each.thing)
         return not (innocent or each.is_module or each.op in vocabulary.METADATA)
 
-    value = _column(value)
     found = [each for each in value.ancestry(lambda each: passes_on(each) and not decides(each)) if decides(each)]
-    sites = {each.site: each for each in found if passes_on(each)}
+    seen_wrong = [each for each in found if each.thing and wrong(each.thing)]
+    sites = {each.site: each for each in seen_wrong or found if passes_on(each)}
     return next(iter(sites.values())) if len(sites) == 1 else None
-
-
-def _column(value: Value) -> Value:
-    """For `xb` in `for xb, yb in DataLoader(TensorDataset(x, y))`, it is `x`."""
-    if value.kind is Kind.PART and value.inputs[0].kind is Kind.EACH and value.op[1:-1].isdecimal():
-        datasets = [each for each in value.ancestry() if each.op == "TensorDataset"]
-        if len(datasets) == 1 and int(value.op[1:-1]) < len(datasets[0].arguments):
-            return datasets[0].arguments[int(value.op[1:-1])]
-    return value
 
 
 def _is_data(thing: Thing) -> bool:

@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.flow import Value
+from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Backward
+
+_SURELY_NEW = vocabulary.VIEWS | vocabulary.SAVES_OUTPUT | vocabulary.words("add sub mul div matmul pow clone")
 
 
 class Shared(NamedTuple):
@@ -37,6 +40,18 @@ def graph_behind(loss: Value) -> Iterator[Value]:
     return (value for value in upstream if value.reach and not value.is_module and not value.declared)
 
 
+def is_intermediate(value: Value) -> bool:
+    """Whether the source alone shows it to be a result with a graph. An unknown call might hand back a leaf."""
+    first = value.inputs[0] if value.inputs else None
+    if first is None or not value.reach or value.declared:
+        return False
+    if value.kind is Kind.PART:
+        return value.op[0] == "[" and isinstance(first.thing, Tensor)
+    if value.kind is Kind.APPLY:
+        return vocabulary.is_trainable_layer(value.op)
+    return value.kind is Kind.OP and value.op in _SURELY_NEW
+
+
 def find_shared(loss: Value, earlier: list[Backward]) -> Shared | None:
     mine = list(graph_behind(loss))
     for backward in reversed(earlier):
@@ -56,8 +71,11 @@ def _entry(mine: list[Value], common: list[Value], backward: Backward) -> Value:
         if leads_there.intersection(value.inputs):
             leads_there.add(value)
     old = [value for value in mine[1:] if value in leads_there and value.order < backward.call.order]
+    lists = [each for value in mine for each in value.inputs if each.bindings and not each.exact]
     candidates = common if mine[0].order < backward.call.order else old
-    return next((value for value in candidates if value.bindings), (candidates or common)[0])
+    tensors = [value for value in candidates if not value.path.startswith(("torch.utils.data", "torch.distributions"))]
+    in_old_list = [value for value in tensors if any(value in (each.items or []) for each in lists)]
+    return next((value for value in tensors if value.bindings or value in in_old_list), (candidates or common)[0])
 
 
 def _how(entry: Value, loss: Value, backward: Backward) -> Literal["carried", "computed once", "two losses"]:
