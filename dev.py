@@ -19,7 +19,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # Each task is also the name of the extra that holds its dependencies.
 TASKS = {
     "tour": [["jupyterlab", "notebooks/tour.ipynb"]],
-    "test": [["pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile"]],
+    "test": [["pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"]],
     "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
 }
 

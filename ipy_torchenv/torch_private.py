@@ -67,6 +67,8 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int] | None:
 
 def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     """A module's parameters, buffers and children from its `__dict__`, or None before `Module.__init__`."""
+    if (traced := attributes.get("_actual_script_module")) is not None:
+        attributes = vars(traced)
     tables = attributes.get("_parameters"), attributes.get("_buffers"), attributes.get("_modules")
     return None if any(table is None for table in tables) else tables
 
@@ -74,7 +76,7 @@ def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
 @functools.cache
 def module_bookkeeping() -> frozenset[str]:
     """The attributes that `Module.__init__` gives every module."""
-    return frozenset(vars(torch.nn.Module()))
+    return frozenset([*vars(torch.nn.Module()), "_actual_script_module"])
 
 
 @functools.cache

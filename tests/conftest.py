@@ -4,7 +4,9 @@ from kernels import Kernel
 IMPORTS = "import torch\nfrom torch import nn"
 START_OVER = """
 %reset -f
-import torch
+import sys, torch
+if "pyro" in sys.modules:
+    sys.modules["pyro"].clear_param_store()
 torch.set_default_device(None)
 torch.set_grad_enabled(True)
 torch.set_default_dtype(torch.float32)

@@ -12,6 +12,8 @@ from ipy_torchenv.core.facts import Code, Thing
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.units import Site, Unit
 
+_LONGEST_LABEL = 48
+
 
 class Kind(enum.Enum):
     CONSTANT = enum.auto()
@@ -41,6 +43,7 @@ class Context(NamedTuple):
     off: GradOff | None = None
     maybe_off: GradOff | None = None  # a `set_grad_enabled` whose flag the source does not show
     conditional: bool = False  # in a branch, so it may not have happened
+    optional: bool = False  # in a branch of its own function, even if that is known to be taken
     loops: tuple[tuple[ast.AST, int], ...] = ()  # each enclosing loop, and the pass through it
     function: str = ""
     testing: bool = False  # only compared or tested, as in `if p.grad is not None`
@@ -86,6 +89,7 @@ class Value:
     thing: Thing | None = None
     peers: tuple[Thing, ...] = ()  # the objects that a sampled item stands for
     reach: int = 0  # the trainable leaves that a gradient would get to from here
+    is_vague: bool = False  # all that leads to it is an unseen attribute of a layer, which may be a mere number
     dropped: int = 0  # those that this very value cuts off
 
     @property
@@ -97,7 +101,8 @@ class Value:
         """The best words for it: the live object's name, a name that it once had, or its expression."""
         if self.thing and self.thing.name and not self.thing.local:
             return self.thing.name
-        return self.name or self.site.text
+        text = self.name or self.site.text
+        return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 
     @property
     def current(self) -> Value:

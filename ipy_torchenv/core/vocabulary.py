@@ -22,7 +22,7 @@ GIVES_INDICES_SECOND = words("max min topk sort median mode kthvalue")
 METADATA = words(
     ".shape .device .dtype .ndim .requires_grad .grad .grad_fn .is_leaf .training size dim numel len range isinstance"
     " zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full deepcopy"
-    " print format str"
+    " print format str nelement ndimension element_size stride get_device is_floating_point hasattr"
 )
 ONLY_RECEIVER_COUNTS = words("to type_as view_as expand_as reshape_as")
 # They hand on the objects that they are given, in any grad mode.

@@ -21,9 +21,13 @@ Held = dict[Tensor, str]  # each tensor once, with its kind
 def placements(facts: Facts) -> tuple[list[ModelPlacement], list[str]]:
     """One entry for each model that was asked about, or for all of them, and what was left out."""
     optimizers = [optimizer for optimizer in facts.of(Optimizer) if not optimizer.local]
+    holders: dict[Tensor, list[Optimizer]] = {}
+    for optimizer in optimizers:
+        for parameter in optimizer.state:
+            holders.setdefault(parameter, []).append(optimizer)
     tables = []
     for name, thing in (_asked(facts) if facts.asked else _everything(facts, optimizers)).items():
-        tables.append(_Table(thing, optimizers).placement(name))
+        tables.append(_Table(thing, holders).placement(name))
     skipped = [
         f"all but the first {MOST_ROWS} parts of `{table.name}`; name a part to see it"
         for table in tables
@@ -94,10 +98,10 @@ def _mode(thing: Thing) -> str:
 
 
 class _Table:
-    def __init__(self, root: Thing, optimizers: list[Optimizer]) -> None:
+    def __init__(self, root: Thing, holders: dict[Tensor, list[Optimizer]]) -> None:
         self._root = root
-        self._optimizers = optimizers
         self._held = _held(root)
+        self._optimizers = dict.fromkeys(each for tensor in self._held for each in holders.get(tensor, ()))
         weights: Counter[str] = Counter()
         registered = [tensor for tensor, kind in self._held.items() if kind not in ("unregistered", "attributes")]
         for tensor in registered or self._held:

@@ -8,7 +8,7 @@ from ipy_torchenv.core.facts import Raised, Thing
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
-from ipy_torchenv.rules.common.shared_graph import Shared, find_shared
+from ipy_torchenv.rules.common.shared_graph import Shared, find_shared, graph_behind, uses_weights
 
 SUMMARY = "backward runs through a graph that an earlier backward has freed"
 EXPLANATION = """
@@ -46,16 +46,17 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             yield _explained(evidence, shared, loss, evidence.error_location, error)
         else:
             yield _unexplained(failed.loss.label if failed else "backward", loss, evidence.error_location, error)
-    for name, tensor in evidence.asked_tensors():
+    for _, tensor in evidence.asked_tensors():
         value = evidence.value_of(tensor)
-        used = any(each.loss is value for each in evidence.backwards)
-        # A graph that has been used up is normal. A new one on top of it can never be used.
-        if tensor.graph and tensor.graph.freed and not used and value:
-            shared = find_shared(value, freeing)
-            if shared and not any(value in each.loss.ancestry() for each in freeing):
-                yield _explained(evidence, shared, tensor, None, None)
-            elif tensor.graph.holds_saved and not shared:
-                yield _unexplained(name, tensor, None, None)
+        is_doomed = value and tensor.graph and tensor.graph.freed and _awaits_backward(evidence, value)
+        if value and is_doomed and (shared := find_shared(value, freeing)):
+            yield _explained(evidence, shared, tensor, None, None)
+
+
+def _awaits_backward(evidence: Evidence, loss: Value) -> bool:
+    """Whether it holds a forward pass that no backward has seen, unlike a used loss or a sum of those for the log."""
+    used = {value for each in evidence.backwards for value in graph_behind(each.loss)}
+    return any(uses_weights(value) and value not in used for value in graph_behind(loss))
 
 
 def _explained(

@@ -41,10 +41,11 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             on_the_way = result.between(lost.cut)
             nearest = [value.name for value in [*on_the_way, *lost.cut.inputs[:1]] if value.bindings][:1]
             victims = names(lost.victims)
+            cut_off = result if result.bindings else lost.loss
             yield Diagnosis(
                 lost.severity,
                 [result.name, *nearest, lost.loss.label, *victims],
-                f"`{_spelling(lost.cut)}` cuts `{result.label if result.bindings else lost.loss.label}` off from {quoted(victims) or 'the parameters'}",
+                f"`{_spelling(lost.cut)}` cuts `{cut_off.label}` off from {quoted(victims) or 'the parameters'}",
                 _fix(lost.cut, on_the_way),
                 lost.cut.site.location,
                 lost.consequence,

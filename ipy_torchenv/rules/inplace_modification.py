@@ -12,7 +12,7 @@ from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
-from ipy_torchenv.rules.common.shared_graph import find_shared, graph_behind
+from ipy_torchenv.rules.common.shared_graph import find_shared, graph_behind, uses_weights
 
 SUMMARY = "an in-place op changes a tensor that autograd still needs"
 EXPLANATION = """
@@ -48,9 +48,10 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
         yield _overwritten(evidence, loss, loss.label if loss else "backward", error)
     for name, tensor in evidence.asked_tensors():
         value = evidence.value_of(tensor)
-        # After a backward with `retain_graph=True` and a step, an outdated graph is normal.
+        seen = tensor.graph.overwritten if tensor.graph and not tensor.graph.freed else None
         used = value and any(value in each.loss.ancestry() for each in evidence.backwards)
-        if tensor.graph and tensor.graph.overwritten and not (used or tensor.graph.freed):
+        # That training has moved on since a loss was computed is normal, and the summary says so.
+        if seen and not used and not (seen.tensor and seen.tensor.trainable):
             yield _overwritten(evidence, value, name, None, tensor)
 
 
@@ -169,7 +170,7 @@ def _by_write(write: Value, loss: str) -> Diagnosis:
 
 def _by_step(evidence: Evidence, loss: Value, graph: list[Value], seen: Overwritten | None) -> Diagnosis | None:
     changed = seen.tensor.bit if seen and seen.tensor and seen.tensor.bit else loss.reach
-    uses = [value for value in graph if vocabulary.computes(value) and _uses_directly(value, changed)]
+    uses = [value for value in graph if uses_weights(value, changed)]
     first_use = min((value.order for value in uses), default=len(evidence.flow.values))
     retaining = [each for each in evidence.backwards if each.retains_graph and each is not evidence.failed_backward]
     shared = find_shared(loss, retaining)
@@ -204,12 +205,6 @@ def _by_step(evidence: Evidence, loss: Value, graph: list[Value], seen: Overwrit
         return None
     found = _by_write(by_hand[0], loss.label)
     return found._replace(subjects=[*names(evidence.owners(by_hand[0].inputs[0].reach)), *found.subjects])
-
-
-def _uses_directly(value: Value, bits: int) -> bool:
-    return any(source.reach & bits and not vocabulary.computes(source) for source in value.inputs) or any(
-        source.declared and source.reach & bits for source in value.inputs
-    )
 
 
 def _unlocated(loss: str, seen: Overwritten | None, suspects: list[Value]) -> Diagnosis:

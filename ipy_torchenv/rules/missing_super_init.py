@@ -48,7 +48,13 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     in_error = [frame.variables.get("self") for frame in error.frames] if error else []
     by_class: dict[str, Module] = {}
     for module in evidence.facts.of(Module):
-        if not module.initialised and (module in in_error or not module.local):
+        # A dataset or a transform with its own `__call__` may get by without.
+        will_be_called = not module.local and "forward" in module.methods and "__call__" not in module.methods
+        if (
+            not module.initialised
+            and module.user_defined
+            and (module in in_error or will_be_called or _is_a_layer(module))
+        ):
             by_class.setdefault(module.type_name, module)
     for module in by_class.values():
         running = [
@@ -67,6 +73,10 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             about=module.lineage(),
             causes=[error] if module in in_error else [],
         )
+
+
+def _is_a_layer(module: Module) -> bool:
+    return isinstance(module.parent, Module) and module in module.parent.children.values()
 
 
 def _fault(evidence: Evidence, module: Module, running: list[Code]) -> _Fault:

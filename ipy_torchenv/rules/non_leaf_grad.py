@@ -37,13 +37,15 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     reads = [value for value in evidence.flow.values if value.kind is Kind.PART and value.op == ".grad"]
     failing = {source for value in evidence.failed_values for source in value.ancestry(_passes_on_none)}
     retained = {call.inputs[0] for call in evidence.flow.ops("retain_grad") if call.inputs}
+    fetches = evidence.flow.ops("grad")
     by_site: dict[Site, list[Value]] = {}
     for read in reads:
         value = read.inputs[0]
         # Without a live tensor to look at, an older cell may have been repaired since.
         unseen = not value.thing and read.context.run == reads[-1].context.run and value not in retained
         happened = read in failing or not (read.context.testing or read.context.conditional)
-        if happened and (_without_grad(value) or (unseen and is_intermediate(value))):
+        fetched_since = any(value in call.inputs and call.order > read.order for call in fetches)
+        if happened and not fetched_since and (_without_grad(value) or (unseen and is_intermediate(value))):
             by_site.setdefault(read.site, []).append(read)
     reported: set[str] = set()
     for site, alike in reversed(by_site.items()):

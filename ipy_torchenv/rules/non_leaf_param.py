@@ -31,7 +31,8 @@ opt = torch.optim.SGD([w], lr=0.1)
 """
 
 _REFUSED = "can't optimize a non-leaf Tensor"
-_NO_GRADIENT = "'NoneType'"
+_NO_GRADIENT = "NoneType"
+_FRESH_WEIGHTS = vocabulary.words("randn rand zeros ones empty full normal Parameter")
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -52,10 +53,14 @@ def _op_after_creation(evidence: Evidence, value: Value) -> Diagnosis | None:
     leaf = _nameless_leaf(value)
     if leaf is None:
         return None
-    failing = any(value in each.inputs for each in evidence.failed_values)
+    failing = any(
+        value in each.ancestry(lambda each: not vocabulary.computes(each) or each in evidence.failed_values)
+        for each in evidence.failed_values
+    )
     error = evidence.raised(f"{_REFUSED}|{_NO_GRADIENT}") if failing else None
     read = any(each.op == ".grad" and each.inputs[0] is value for each in evidence.flow.values[value.order :])
-    if not (error or read) and (leaf.bindings or value in evidence.differentiated_for):
+    looks_like_a_weight = leaf.op in _FRESH_WEIGHTS and not leaf.bindings and not evidence.flow.ops("grad")
+    if not (error or read or looks_like_a_weight):
         return None
     return Diagnosis(
         "error" if error else "warning" if read else "hint",
@@ -108,8 +113,10 @@ def _rebinding_update(evidence: Evidence, binding: Binding) -> Diagnosis | None:
     later = evidence.flow.values[value.order + 1 :]
     in_loop_variable = any(each.by_loop and each.name == name for each in old.bindings)
     if in_loop_variable:
-        alive = any(each.thing for each in old.ancestry()) and not any(value in each.inputs for each in later)
-        if not alive or any(value in (each.items or []) for each in evidence.flow.values):
+        kept = len(value.bindings) > 1 or any(value in (each.items or []) for each in evidence.flow.values)
+        trained = [each.call.context.run for each in evidence.backwards if each.loss.reach & old.reach]
+        superseded = max(trained, default=0) > binding.context.run
+        if kept or superseded or any(value in each.inputs for each in later) or not evidence.owners(old.reach):
             return None
         error, subjects = None, [*(owner.name for owner in evidence.owners(old.reach)), name]
         detail = "Only the loop variable changes. The parameters stay as they are, and nothing learns."

@@ -9,7 +9,8 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing, bits_of, union
 from ipy_torchenv.core.flow import Binding, Value
 from ipy_torchenv.core.wording import quoted
-from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
+from ipy_torchenv.rules.common.evidence import Backward, Diagnosis, Evidence, names
+from ipy_torchenv.rules.common.shared_graph import uses_weights
 
 SUMMARY = "an optimizer holds the parameters of another model than the one being trained"
 EXPLANATION = """
@@ -53,7 +54,7 @@ def _stepped_in_vain(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | No
     reached = union(each.loss.reach for each in backwards)
     unheld = reached & ~union(each.bits for each in stepping if isinstance(each, Optimizer))
     idle = optimizer.bits & ~reached
-    replaced = _replacement(evidence, optimizer, unheld)
+    replaced = _replacement(evidence, optimizer, unheld, before=backwards[-1].call.order)
     if replaced and idle & _orphans(optimizer):
         unheld &= replaced.value.reach
     elif not (
@@ -61,13 +62,26 @@ def _stepped_in_vain(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | No
     ):
         return None
     victims = evidence.owners(unheld)
-    return _stale(evidence, optimizer, victims, replaced, used=True) if victims else None
+    move = _moved_since(evidence, evidence.value_of(optimizer), victims)
+    if not victims or (move and move.order > backwards[-1].call.order):
+        return None
+    return _stale(evidence, optimizer, victims, replaced, used=True)
 
 
 def _is_idle(evidence: Evidence, optimizer: Optimizer, backwards: list[Backward], idle: int) -> bool:
-    """Whether the training does not use its parameters at all, not even behind a cut."""
-    behind_a_cut = any(value.dropped & idle for each in backwards for value in each.loss.ancestry())
-    return idle == optimizer.bits != 0 and not behind_a_cut and not evidence.fed_by_hand & idle
+    """Whether the training does not use its parameters at all: not behind a cut, in a hook or by hand."""
+    if not idle or idle != optimizer.bits or evidence.fed_by_hand & idle:
+        return False
+    if any(value.dropped & idle for each in backwards for value in each.loss.ancestry()):
+        return False
+    if _orphans(optimizer) or any(each.loss.reach & idle for each in evidence.backwards):
+        return True  # it belongs to an earlier training
+    loops = backwards[-1].call.context.loops[:1]
+    used_beside = any(
+        uses_weights(value, idle) and loops and value.context.loops[:1] == loops for value in evidence.flow.values
+    )
+    hooked = any("hook" in value.op or "parametrization" in value.op for value in evidence.flow.values)
+    return not (used_beside or hooked or any(tensor.has_grad for tensor in optimizer.parameters))
 
 
 def _is_second_of_two(evidence: Evidence, optimizer: Optimizer, stepping: list[Thing | None], unheld: int) -> bool:
@@ -81,7 +95,7 @@ def _is_second_of_two(evidence: Evidence, optimizer: Optimizer, stepping: list[T
 def _outlived_its_model(evidence: Evidence, optimizer: Optimizer) -> Diagnosis | None:
     if not _orphans(optimizer) or optimizer.local:
         return None
-    replaced = _replacement(evidence, optimizer, ~evidence.facts.optimised)
+    replaced = _replacement(evidence, optimizer, ~evidence.facts.optimised, before=len(evidence.flow.values))
     if replaced is None or replaced.value.thing is None:
         return _without_source(evidence, optimizer)
     later = evidence.flow.values[replaced.order :]
@@ -92,7 +106,9 @@ def _outlived_its_model(evidence: Evidence, optimizer: Optimizer) -> Diagnosis |
     in_use = any(
         source.reach & replaced.value.reach for value in later if vocabulary.computes(value) for source in value.inputs
     )
-    if not new or (in_use and not (handed_on and trained)):
+    is_alias = (replaced.site.assigned or "").isidentifier()
+    made_from_old = is_alias or any(each.op in ("deepcopy", "load") for each in replaced.value.ancestry())
+    if not new or ((in_use or made_from_old) and not (handed_on and trained)):
         return None  # the new model has a life without this optimizer, such as inference
     return _stale(evidence, optimizer, new, replaced, used=handed_on and trained)
 
@@ -122,19 +138,20 @@ def _orphans(optimizer: Optimizer) -> int:
     return bits_of(filter(is_orphan, optimizer.parameters))
 
 
-def _replacement(evidence: Evidence, optimizer: Optimizer, bits: int) -> Binding | None:
+def _replacement(evidence: Evidence, optimizer: Optimizer, bits: int, *, before: int) -> Binding | None:
     """The assignment, after the optimizer was made, that put new parameters in the place of those it was given."""
     made = evidence.value_of(optimizer)
     if made is None:
         return None
     given = set(made.ancestry(lambda value: not value.is_module))
+    parts = {part for value in given if isinstance(value.thing, Module) for part in value.thing.tree}
     for binding in reversed(evidence.flow.bindings):
         if binding.order <= made.order:
             break
         thing = binding.value.thing
         is_new = binding.value.order > made.order and isinstance(thing, Module | Tensor) and thing.bits & bits
-        is_part = binding.holder and binding.holder.reach & union(value.reach for value in given)
-        if is_new and (is_part or _succeeds(binding, given)):
+        is_part = binding.holder and binding.holder.thing in parts
+        if is_new and binding.order <= before and (is_part or _succeeds(binding, given)):
             return binding
     return None
 
@@ -196,15 +213,18 @@ def _stale_schedulers(evidence: Evidence) -> Iterator[Diagnosis]:
     latest = {call.inputs[0].thing: call for call in evidence.flow.ops("step") if call.inputs}
     for scheduler, call in latest.items():
         old = scheduler.members.get(".optimizer") if scheduler and not scheduler.user_defined else None
+        if not (scheduler and isinstance(old, Optimizer) and old.parent is scheduler) or call.context.conditional:
+            continue
         stepping = [step.optimizer.thing for step in evidence.steps if step.call.context.run == call.context.run]
-        if scheduler and isinstance(old, Optimizer) and old.parent is scheduler and stepping and old not in stepping:
+        new = stepping[-1] if stepping and old not in stepping else None
+        existed = new and (value := evidence.value_of(new)) and value.order < call.order
+        if existed and isinstance(new, Optimizer) and (old.bits & new.bits or _orphans(old)):
             made = evidence.value_of(scheduler)
-            for new in (each for each in stepping[:1] if isinstance(each, Optimizer)):
-                yield Diagnosis(
-                    "warning",
-                    [scheduler.name, new.name],
-                    f"`{scheduler.name}` sets the learning rate of an earlier optimizer, not that of `{new.name}`",
-                    f"make the scheduler again after `{new.name}`",
-                    made.site.location if made else None,
-                    about=[scheduler, new],
-                )
+            yield Diagnosis(
+                "warning",
+                [scheduler.name, new.name],
+                f"`{scheduler.name}` sets the learning rate of an earlier optimizer, not that of `{new.name}`",
+                f"make the scheduler again after `{new.name}`",
+                made.site.location if made else None,
+                about=[scheduler, new],
+            )

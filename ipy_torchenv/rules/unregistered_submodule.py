@@ -113,6 +113,12 @@ def _severity(
     if is_trained_otherwise(evidence, bits_of(untrained)):
         return "hint"
     idle = not gets_gradient and any(tensor.has_grad for tensor in attribute.model.all_parameters)
+    if (
+        not gets_gradient
+        and attribute.assignment
+        and attribute.assignment.context.function not in ("__init__", "setup")
+    ):
+        return None  # a snapshot that was put away later
     return "hint" if idle or (named_elsewhere and not gets_gradient) else "warning"
 
 

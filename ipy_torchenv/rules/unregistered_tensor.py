@@ -76,10 +76,17 @@ def _never_trained(evidence: Evidence, attribute: PlainAttribute, tensors: list[
     untrained = [tensor for tensor in tensors if tensor.trainable and not tensor.bit & evidence.facts.optimised]
     if not (untrained or copied) or "parameters" in attribute.owner.methods:
         return None
-    if is_trained_otherwise(evidence, bits_of(untrained)) or (
-        assignment and assignment.value in evidence.differentiated_for
-    ):
+    if is_trained_otherwise(evidence, bits_of(untrained)) or any(each.op == "deepcopy" for each in made):
         return None
+    # A model that differentiates with respect to its own attributes keeps inputs there, not weights.
+    siblings = set(attribute.owner.plain.values())
+    if any(value.thing in siblings for value in evidence.differentiated_for):
+        return None
+    has_trained = any(tensor.has_grad for tensor in model.all_parameters) or any(
+        each.loss.reach & model.bits for each in evidence.backwards
+    )
+    if untrained and has_trained and not any(tensor.has_grad for tensor in untrained):
+        return None  # training does not use its gradient, as with a dummy input for checkpointing
     # Collocation points and other data require grad too, but they come from outside.
     factories = [each for each in made if each.kind is Kind.OP and each.op in vocabulary.FACTORIES]
     from_scratch = any(

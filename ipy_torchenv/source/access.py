@@ -133,7 +133,9 @@ def set_member(machine: Machine, name: str, node: Any, holder: Value, step: str,
     elif step in (".grad", "._grad"):
         if value.kind is not Kind.CONSTANT:
             machine.make(Kind.OP, node, "set_grad", [holder])
-    elif step not in _COMPUTED:
+    elif step in _COMPUTED:
+        machine.make(Kind.OP, node, "set_data", [value])
+    else:
         previous = holder.members.get(step)
         machine.record(name, node, value, previous, holder=holder, step=step)
         uncertain = previous and machine.context.conditional and previous.kind not in (Kind.CONSTANT, Kind.PART)

@@ -213,7 +213,7 @@ def _follow(machine: Machine, function: Function, call: Call) -> Value:
     name = getattr(node, "name", "<lambda>")
     scope = Scope(function.scope.unit, _parameters(machine, function, call), function.scope)
     scope.method_of = (function.owner, function.receiver) if function.owner and function.receiver else None
-    changes: dict[str, Any] = {"function": name, "testing": False}
+    changes: dict[str, Any] = {"function": name, "testing": False, "optional": False}
     for decorator in function.decorators:
         if (enabled := grad_enabled_by(decorator)) is not None:
             changes["off"] = None if enabled else GradOff("decorator", name, decorator.site)

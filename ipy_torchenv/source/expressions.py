@@ -56,11 +56,10 @@ def evaluate(machine: Machine, node: ast.expr) -> Value:
             return _one_of(machine, node, options)
         case ast.IfExp(test, body, orelse):
             known = truth(machine, test)
-            return (
-                _one_of(machine, node, [body, orelse])
-                if known is None
-                else evaluate(machine, body if known else orelse)
-            )
+            with machine.within(optional=True):
+                if known is not None:
+                    return evaluate(machine, body if known else orelse)
+                return _one_of(machine, node, [body, orelse])
         case ast.List(parts) | ast.Tuple(parts) | ast.Set(parts):
             items, exact = _spread(machine, parts)
             return machine.make(Kind.CONTAINER, node, items=items, exact=exact)

@@ -89,9 +89,24 @@ def _trace_gradients(flow: Flow, live_leaves: int) -> None:
     for value in flow.values:
         unseen = 1 << (live_leaves + value.order % _UNSEEN_BITS)
         incoming = 0 if value.op in vocabulary.METADATA else _incoming(value, unseen)
+        value.is_vague = _is_vague(value)
         if vocabulary.cuts(value) or (value.context.off and vocabulary.computes(value)):
-            value.dropped, incoming = incoming, 0
+            value.dropped, incoming = 0 if value.is_vague else incoming, 0
         value.reach = _own_reach(value, incoming, unseen)
+
+
+def _is_vague(value: Value) -> bool:
+    if value.thing or value.kind is Kind.APPLY or not value.inputs:
+        return False
+    holder = value.inputs[0]
+    if (
+        value.kind is Kind.PART
+        and value.op[0] == "."
+        and (holder.is_module or holder.kind is Kind.INSTANCE or isinstance(holder.thing, Module))
+    ):
+        return value.op not in (".weight", ".bias")
+    carriers = [source.is_vague for source in value.inputs if source.reach]
+    return bool(carriers) and all(carriers)
 
 
 def _incoming(value: Value, unseen: int) -> int:

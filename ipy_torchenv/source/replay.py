@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ipy_torchenv.core.cells import CellRun
@@ -16,6 +17,7 @@ from ipy_torchenv.source.parsing import only_looks, parse_cell, parse_file
 from ipy_torchenv.source.statements import run_block
 
 THOROUGH_CELLS = 100  # the latest; in earlier ones only definitions, constructors and assignments are followed
+THOROUGH_RERUNS = 2  # likewise, of a cell that was run again and again
 
 
 def failed_cell(cells: Sequence[CellRun], error: BaseException, to_python: Callable[[str], str]) -> CellRun | None:
@@ -33,13 +35,14 @@ def replay_cells(
     cells: Sequence[CellRun], to_python: Callable[[str], str], failed: CellRun | None = None, trail: Sequence[Code] = ()
 ) -> Flow:
     machine = Machine(to_python, run_block)
-    cut_short = []
+    cut_short, runs_left = [], Counter(run.text for run in cells)
     for index, run in enumerate(cells):
         unit = parse_cell(run.text, to_python, run.number)
         if unit is None or run.stopped_at == 0:
             continue
         machine.context = machine.context._replace(run=index)
-        machine.thorough = index >= len(cells) - THOROUGH_CELLS
+        runs_left[run.text] -= 1
+        machine.thorough = index >= len(cells) - THOROUGH_CELLS and runs_left[run.text] < THOROUGH_RERUNS
         if run.grad_enabled is not None and run.grad_enabled != (machine.context.off is None):
             machine.switch_grad(None if run.grad_enabled else GradOff("switch", "", None))
         ends = [Code("", unit.python, run.stopped_at)] if run.stopped_at else []

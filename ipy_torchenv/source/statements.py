@@ -11,6 +11,8 @@ from ipy_torchenv.source import access, calls
 from ipy_torchenv.source.expressions import OPERATORS, assign, evaluate, function, truth
 from ipy_torchenv.source.machine import Machine, Scope, Stopped
 
+MOST_LOOPS_DOUBLED = 2  # the innermost of a nest; more would multiply the work and show nothing new
+
 
 def run_block(machine: Machine, statements: list[ast.stmt]) -> bool:
     """Returns False if the block always leaves early, by `return`, `raise`, `break` or `continue`."""
@@ -114,11 +116,10 @@ def _compound(machine: Machine, node: ast.stmt) -> bool:
     match node:
         case ast.If(test, body, orelse):
             known = truth(machine, test)
-            return (
-                _branches(machine, node, [body, orelse])
-                if known is None
-                else run_block(machine, body if known else orelse)
-            )
+            with machine.within(optional=True):
+                if known is not None:
+                    return run_block(machine, body if known else orelse)
+                return _branches(machine, node, [body, orelse])
         case ast.For() | ast.AsyncFor() | ast.While():
             _loop(machine, node)
         case ast.With() | ast.AsyncWith():
@@ -151,9 +152,12 @@ def _branches(machine: Machine, node: ast.stmt, branches: Sequence[list[ast.stmt
 def _loop(machine: Machine, node: ast.For | ast.AsyncFor | ast.While) -> None:
     source = None if isinstance(node, ast.While) else evaluate(machine, node.iter)
     found = access.elements(machine, node, source) if source else []
-    if not machine.can_go_deeper:
-        found = [machine.either(node, found)] if found else []
-    passes = len(found) if len(found) > 1 or (source and source.items) else 2 if machine.can_go_deeper else 1
+    if all(type(element.payload) in (int, float) for element in found):
+        found = [machine.make(Kind.UNKNOWN, node) for _ in found[:2]]  # a sweep's numbers change nothing here
+    twice = machine.can_go_deeper and _height(node) <= MOST_LOOPS_DOUBLED
+    if found and not (twice or (machine.can_go_deeper and any(each.kind is not Kind.UNKNOWN for each in found))):
+        found = [machine.either(node, found)]
+    passes = len(found) if len(found) > 1 or (source and source.items) else 2 if twice else 1
     for number in range(passes):
         with machine.loop_pass(node, number, is_last=number == passes - 1):
             if isinstance(node, ast.While):
@@ -163,6 +167,12 @@ def _loop(machine: Machine, node: ast.For | ast.AsyncFor | ast.While) -> None:
                 assign(machine, node.target, element, node, by_loop=True)
             run_block(machine, node.body)
     run_block(machine, node.orelse)
+
+
+def _height(node: ast.AST) -> int:
+    """How many loops are nested in it, itself included."""
+    bodies = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt))
+    return isinstance(node, ast.For | ast.AsyncFor | ast.While) + max(map(_height, bodies), default=0)
 
 
 def _with(machine: Machine, node: ast.With | ast.AsyncWith) -> bool:

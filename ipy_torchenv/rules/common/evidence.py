@@ -113,7 +113,7 @@ class Evidence:
         last, made = steps[-1].call, steps[-1].optimizer
         earlier = max((step.call.order for step in steps if step.call.context.run < last.context.run), default=0)
         since = [each for each in self.backwards if each.call.order > max(earlier, made.order * (not made.thing))]
-        in_cell = [each for each in since if each.call.context.run == last.context.run]
+        in_cell = [each for each in since if each.call.context.run == last.context.run and each.call.order < last.order]
         backwards = in_cell or [each for each in since if each.call.order < last.order][-1:]
         if isinstance(made.thing, Optimizer):
             return Training(made.thing, self.value_of(made.thing) or made, made.thing.bits, backwards)

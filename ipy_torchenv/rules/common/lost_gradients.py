@@ -80,7 +80,7 @@ def _starved(evidence: Evidence) -> Iterator[Lost]:
         # One without any graph would have raised, so it stands in a branch that was not taken.
         backwards = [each for each in training.backwards if each.loss.reach]
         since = [each for each in evidence.backwards if backwards and each.call.order >= backwards[0].call.order]
-        fed = union(each.loss.reach for each in (backwards if training.optimizer else since)) | evidence.fed_by_hand
+        fed = union(each.loss.reach for each in since) | evidence.fed_by_hand
         starved = bits_of(leaf for leaf in evidence.facts.leaves_in(training.bits & ~fed) if not leaf.has_grad)
         for backward in reversed(backwards):
             while cut := _likeliest_cut(backward.loss, starved):
@@ -92,18 +92,31 @@ def _starved(evidence: Evidence) -> Iterator[Lost]:
                     f"`{backward.loss.label}`, so {training.name} never changes {agree(len(victims), 'it', 'them')}."
                 )
                 severity: Severity = "warning" if _meant_to_learn(evidence, training, bits, cut) else "hint"
-                if victims:
+                if severity == "hint":
+                    consequence += " If that is meant, `requires_grad_(False)` says so and ends this hint."
+                if victims and (severity == "warning" or not _are_targets(evidence, victims, fed)):
                     yield Lost(severity, backward.loss, cut, consequence, victims, [*evidence.facts.leaves_in(bits)])
 
 
 def _meant_to_learn(evidence: Evidence, training: Training, bits: int, cut: Value) -> bool:
     """`Adam(model.parameters())` with a backbone under `no_grad` is a common way of freezing it."""
-    if bits == training.bits or _by_accident(cut):
+    if bits == training.bits:
         return True
-    trained_before = any(each.loss.reach & bits for each in evidence.backwards)
+    if cut.context.optional or any(each.loss.reach & bits for each in evidence.backwards):
+        return False  # switched off for this stage
     given = [value.thing for value in training.made.ancestry(lambda value: not value.is_module)]
     singled_out = any(isinstance(thing, Module) and thing.bits and not thing.bits & ~bits for thing in given)
-    return singled_out and not trained_before
+    return singled_out or vocabulary.copies_values(cut)
+
+
+def _are_targets(evidence: Evidence, victims: list[Thing], fed: int) -> bool:
+    """A network that gets no gradient, beside one of the same shapes that does, is a target or a teacher."""
+
+    def shapes(module: Module) -> list[object]:
+        return [tensor.shape for tensor in module.all_parameters]
+
+    learners = [module for module in evidence.facts.of(Module) if module.children and module.bits & fed]
+    return all(isinstance(victim, Module) and shapes(victim) in map(shapes, learners) for victim in victims)
 
 
 def _constant_terms(evidence: Evidence) -> Iterator[Lost]:
@@ -117,9 +130,11 @@ def _constant_terms(evidence: Evidence) -> Iterator[Lost]:
             # `soft + (hard - soft).detach()` is constant on purpose, and so is what follows from a fixed reference.
             if cut is None or live.intersection(term.ancestry()) or (cut.context.off and not term.context.off):
                 continue
+            victims = evidence.owners(_dropped(term, cut))
+            if not victims or any(cut in other.ancestry() for other in live):
+                continue  # gone by now, or a shift that the rest of the loss takes out again
             consequence = f"So `{term.label}` is a constant in `{loss.label}`, and has no effect on training."
             surely = (_by_accident(cut) or _is_penalty(cut)) and not _is_baseline(term, loss)
-            victims = evidence.owners(_dropped(term, cut))
             yield Lost("warning" if surely else "hint", loss, cut, consequence, victims, [], term)
 
 
@@ -157,7 +172,7 @@ def _upstream(value: Value) -> Iterator[Value]:
 
 
 def _by_accident(cut: Value) -> bool:
-    """Nobody freezes a layer by way of `.item()` or `.data`; with `.detach()` or `no_grad` they do."""
+    """With `.detach()` or `no_grad`, people mean to stop a gradient."""
     return vocabulary.copies_values(cut) or cut.op == ".data"
 
 

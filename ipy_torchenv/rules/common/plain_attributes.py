@@ -48,6 +48,7 @@ def is_trained_otherwise(evidence: Evidence, bits: int) -> bool:
     """Whether the source updates these leaves by hand, or gave them to an optimizer that is gone by now."""
     by_hand = any(value.reach & bits for value in evidence.differentiated_for)
     gone = [value for value in evidence.flow.values if value.path.startswith("torch.optim.") and not value.thing]
+    gone += [step.optimizer for step in evidence.steps if not step.optimizer.thing]
     given = (each for value in gone for each in value.ancestry(lambda each: each.thing is None))
     singled_out = (each.thing for each in given if each.thing and each.reach & bits)
     return by_hand or any(not isinstance(thing, Module) or thing.bits & bits for thing in singled_out)

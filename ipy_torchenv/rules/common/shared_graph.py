@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.core.facts import Module, Tensor
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Backward
@@ -38,6 +38,18 @@ def graph_behind(loss: Value) -> Iterator[Value]:
     """The computed values that a backward from `loss` passes through."""
     upstream = loss.ancestry(lambda value: bool(value.reach) and not value.is_module and not value.declared)
     return (value for value in upstream if value.reach and not value.is_module and not value.declared)
+
+
+def uses_weights(value: Value, bits: int = -1) -> bool:
+    """Whether it is computed straight from a layer or a leaf, rather than from other results."""
+
+    def is_weight(source: Value) -> bool:
+        while source.kind in (Kind.PART, Kind.EACH) and not source.thing:
+            source = source.inputs[0]
+        is_live = isinstance(source.thing, Module) or (isinstance(source.thing, Tensor) and source.thing.trainable)
+        return is_live or source.is_module or bool(source.declared) or source.op in ("parameters", "children")
+
+    return vocabulary.computes(value) and any(source.reach & bits and is_weight(source) for source in value.inputs)
 
 
 def is_intermediate(value: Value) -> bool:
