@@ -1,0 +1,30 @@
+"""The tour under nbval, with its stored outputs compared."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TOUR = Path(__file__).parent.parent / "notebooks" / "tour.ipynb"
+
+
+def nbval(notebook):
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "-p", "no:cacheprovider", notebook]
+    variables = os.environ | {"IPY_TORCHENV_DEVICE": "cpu"}  # the stored outputs name the device
+    return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+
+
+def test_the_tour_gives_its_stored_outputs():
+    cells = [cell for cell in json.loads(TOUR.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
+    # nbval compares nothing in a cell without a number.
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    done = nbval(TOUR)
+    assert done.returncode == 0, done.stdout
+    assert f"{len(cells)} passed" in done.stdout
+
+
+def test_a_wrong_stored_finding_fails(tmp_path):
+    altered = tmp_path / "tour.ipynb"
+    altered.write_text(TOUR.read_text("utf-8").replace("In [3], line 4:  ", "In [3], line 5:  "), "utf-8")
+    assert "1 failed" in nbval(altered).stdout
