@@ -10,7 +10,7 @@ from ipykernel.kernelspec import get_kernel_dict
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
-TIMEOUT = 180
+TIMEOUT = 120
 
 
 @dataclass

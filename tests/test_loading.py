@@ -78,6 +78,14 @@ def test_an_error_from_before_loading_is_explained(fresh_kernel):
     assert "grad no_grad before loading" in " ".join(fresh_kernel.ok("%torch_env").shown.split())
 
 
+def test_cells_are_counted_when_none_enters_the_history_as_under_nbval(fresh_kernel):
+    cells = ["import torch", "w = torch.ones(1, requires_grad=True) * 2", "%load_ext ipy_torchenv", "%nograd"]
+    for cell in cells:
+        fresh_kernel.ok(cell, store_history=False)
+    assert "In [2], line 1:  w = " in fresh_kernel.ok("%check_graph", store_history=False).shown
+    assert "In [4]" in fresh_kernel.ok("%torch_env", store_history=False).shown
+
+
 def test_a_failing_hook_is_mentioned_once_and_fails_no_cell(fresh_kernel):
     fresh_kernel.ok("%load_ext ipy_torchenv\nimport torch")
     replies = [fresh_kernel.run(code) for code in ("del torch.is_anomaly_enabled\n1", "2", "3", "4")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import sys
 import threading
 import traceback
@@ -142,16 +143,24 @@ class Session:
             self.ledger.update(*self.now())
 
     def _describe(self, info: Any) -> CellRun:
-        number = self._shell.displayhook.prompt_count if info.store_history else None
+        number = self._shell.displayhook.prompt_count if info.store_history else self._own_number()
         grad_enabled = sys.modules["torch"].is_grad_enabled() if self.ledger and torch_import.is_imported() else None
         return CellRun(number, info.raw_cell, grad_enabled)
+
+    def _own_number(self) -> int | None:
+        """nbval keeps every cell out of the history. Counting them gives the numbers that the notebook has stored."""
+        return len(self._cells) + 1 if self._shell.execution_count == 1 else None
 
     def _earlier_cells(self, running: Any) -> list[CellRun]:
         """People load the extension after the trouble has started, so the history counts too."""
         history = self._shell.history_manager
         cells = [CellRun(number, text) for number, text in enumerate(history.input_hist_raw if history else [])][1:]
-        if running is not None and running.info is not None and running.info.store_history:
-            cells = cells[:-1]
+        if running is not None and running.info is not None:
+            if running.info.store_history:
+                cells = cells[:-1]
+            elif self._shell.execution_count == 1:
+                compiled = list(getattr(self._shell.compile, "_filename_map", ()))[:-1]
+                cells = [CellRun(number, "".join(linecache.getlines(name))) for number, name in enumerate(compiled, 1)]
         last = self._shell.last_execution_result
         if (
             cells
