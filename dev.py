@@ -18,7 +18,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 # Each task is also the name of the extra that holds its dependencies.
 TASKS = {
-    "tour": [["jupyterlab", "notebooks/tour.ipynb"]],
+    "tour": [["jupyterlab", "--notebook-dir=notebooks", "--LabApp.default_url=/lab/tree/tour.ipynb"]],
     "test": [["pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"]],
     "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
 }

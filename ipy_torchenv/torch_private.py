@@ -113,4 +113,7 @@ def custom_function(node: Any) -> Any:
 
 
 def output_devices(node: Any) -> list[str]:
-    return [str(metadata.device) for metadata in getattr(node, "_input_metadata", ())]
+    try:
+        return [str(metadata.device) for metadata in node._input_metadata]
+    except (AttributeError, RuntimeError):  # older torch has none for a custom function
+        return []

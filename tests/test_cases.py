@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from ipy_torchenv import torch_private
+
 PRELUDE = """
 import copy, numpy as np, torch.nn.functional as F, torch._lazy.ts_backend
 from torch.utils.data import DataLoader, TensorDataset
@@ -74,6 +76,8 @@ FAULTS = [case for case in CASES if case.values[0]["severity"]]
 
 @pytest.mark.parametrize("case", FAULTS)
 def test_a_fault_is_found_once_by_name_and_line(kernel, case):
+    if "before any backward" in case["title"] and not torch_private.can_read_saved_tensors():
+        pytest.skip("this torch hides saved tensors")
     raised, marked, traceback = run(kernel, cells_of(case["body"], "+"))
     assert raised == case["raises"], traceback
     report = kernel.report(case["arguments"] or "")
@@ -83,6 +87,8 @@ def test_a_fault_is_found_once_by_name_and_line(kernel, case):
     assert finding["location"] == marked
     assert report["unexplained"] is None
     assert not [reason for reason in report["skipped"] if "failed" in reason]
+    if "before any backward" in case["title"]:
+        assert "RuntimeError" in kernel.run(f"{case['arguments']}.backward()").traceback
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -40,8 +40,9 @@ def test_nodes_tell_their_device_and_function():
     class Same(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
 
-    node = Same.apply(torch.ones(1, requires_grad=True)).grad_fn
-    assert (torch_private.output_devices(node), torch_private.custom_function(node)) == (["cpu"], Same)
+    x = torch.ones(1, requires_grad=True)
+    assert torch_private.output_devices(x.sin().grad_fn) == ["cpu"]
+    assert torch_private.custom_function(Same.apply(x).grad_fn) is Same
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch is known to hide them")

@@ -6,6 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from ipy_torchenv import torch_private
+
+pytestmark = pytest.mark.skipif(not torch_private.can_read_saved_tensors(), reason="the tour shows saved tensors")
+
 TOUR = Path(__file__).parent.parent / "notebooks" / "tour.ipynb"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from types import TracebackType
 
@@ -46,9 +46,17 @@ def _place(entry: TracebackType) -> Code:
     if hasattr(code, "co_positions"):
         line, _, column, _ = next(islice(code.co_positions(), entry.tb_lasti // 2, None), (None,) * 4)
     else:
-        node = executing.Source.executing(entry).node
+        found = executing.Source.executing(entry)
+        node = found.node or _calling(found.source.statements_at_line(entry.tb_lineno), entry.tb_next)
         line, column = getattr(node, "lineno", None), getattr(node, "col_offset", None)
     return place(code, entry.tb_lineno)._replace(column=column if line == entry.tb_lineno else None)
+
+
+def _calling(statements: Iterable[ast.AST], callee: TracebackType | None) -> ast.AST | None:
+    """Python 3.10 records no columns, but of `a.zero_grad(); b.backward()` only one leads to the next frame."""
+    name = callee.tb_frame.f_code.co_name if callee else None
+    calls = [node for each in statements for node in ast.walk(each) if name and getattr(node, "attr", "") == name]
+    return calls[0] if len(calls) == 1 else None
 
 
 def _module_name(entry: TracebackType) -> str:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 @dataclass
 class _OpenCell:
     run: CellRun | None = None  # None for a silent execution
+    earlier_error: int = field(default_factory=lambda: id(refusals.last_user_error()))
     scopes: ExitStack = field(default_factory=ExitStack)
 
 
@@ -129,14 +130,13 @@ class Session:
             self._credit_changes()
         finally:
             self._open.pop()
-        if cell.run is None:
+        if cell.run is None or self._outermost():  # `%%capture` runs its body as a cell within the cell
             return
         run = _with_outcome(cell.run, result)
-        outer = next((outer for outer in self._open if outer.run), None)
-        if outer is None:
-            self._cells.append(run)
-        elif outer.run and run.error_id:  # `%%capture` runs its body as a cell within the cell
-            outer.run = outer.run._replace(error_id=run.error_id)
+        # Some magics show an error and let the cell succeed.
+        if run.error_id is None and (shown := id(self.last_error())) not in (cell.earlier_error, id(None)):
+            run = run._replace(error_id=shown)
+        self._cells.append(run)
 
     def _credit_changes(self) -> None:
         if self.ledger:
@@ -179,7 +179,7 @@ def _with_outcome(run: CellRun, result: Any) -> CellRun:
     if error is None:
         return run._replace(stopped_at=0)
     line = _line_in_cell(traceback.walk_tb(error.__traceback__))
-    return run._replace(stopped_at=line, error_id=run.error_id if refusals.is_ours(error) else id(error))
+    return run._replace(stopped_at=line, error_id=None if refusals.is_ours(error) else id(error))
 
 
 def _line_in_cell(frames: Iterable[tuple[FrameType, int]]) -> int | None:
