@@ -236,3 +236,9 @@ def test_a_deep_graph_survives_an_interrupted_check_backward_and_exit():
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "interrupted\n1.0\n"), done.stderr
+
+
+def test_a_custom_function_at_the_root_and_inside():
+    inner = Squares.apply(torch.ones(2, requires_grad=True)).sum()
+    found = summary(Doubles.apply(inner))
+    assert (found.nodes, found.devices, found.parameters) == (4, ("cpu",), 1)
