@@ -7,6 +7,7 @@ Further arguments go to JupyterLab or pytest.
 import argparse
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -15,19 +16,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-
-# Each task is also the name of the extra that holds its dependencies.
-TASKS = {
-    "tour": [["jupyterlab", "--notebook-dir=notebooks", "--LabApp.default_url=/lab/tree/tour.ipynb"]],
-    "test": [["pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "worksteal"]],
-    "lint": [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]],
-}
+LABEXTENSION = ROOT / "labextension"
+# With the environment first, Jupyter's `python3` kernel is this one.
+PATH = f"{PYTHON.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0  # as in most containers
 
 
-def run_module(*arguments: str) -> None:
-    # With the environment first on PATH, Jupyter's `python3` kernel is this one.
-    path = f"{PYTHON.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-    process = subprocess.Popen([str(PYTHON), "-m", *arguments], cwd=ROOT, env={**os.environ, "PATH": path})
+def run(program: str, *arguments: str, cwd: Path = ROOT) -> None:
+    command = [shutil.which(program, path=PATH) or program, *arguments]
+    process = subprocess.Popen(command, cwd=cwd, env={**os.environ, "PATH": PATH})
     while process.returncode is None:
         try:
             process.wait()
@@ -37,30 +34,70 @@ def run_module(*arguments: str) -> None:
         sys.exit(process.returncode)
 
 
+def run_module(*arguments: str) -> None:
+    run(str(PYTHON), "-m", *arguments)
+
+
+def run_if_changed(stamp: Path, inputs: "list[Path]", *command: str, cwd: Path = ROOT) -> None:
+    wanted = hashlib.sha256(b"".join(path.read_bytes() for path in inputs if path.is_file())).hexdigest()
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {stamp.parent}; the first time takes a few minutes.", flush=True)
+        run(*command, cwd=cwd)
+        stamp.write_text(wanted)
+
+
 def install(extra: str) -> None:
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + (ROOT / "constraints.txt").read_bytes())
-    stamp = VENV / f"installed-{extra}"
-    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted.hexdigest():
-        return
-    print(f"Installing into {VENV}; the first time takes a few minutes.", flush=True)
+    """Installing also builds the sidebar, so a change to its source installs again."""
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True, clear=True, symlinks=os.name != "nt")
-    run_module("pip", "install", "--quiet", "--constraint", "constraints.txt", "--editable", f".[{extra}]")
-    stamp.write_text(wanted.hexdigest())
+    inputs = [ROOT / "pyproject.toml", ROOT / "constraints.txt", LABEXTENSION / "package-lock.json"]
+    inputs += sorted([*LABEXTENSION.glob("src/**/*"), *LABEXTENSION.glob("style/*")])
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--constraint", "constraints.txt"]
+    run_if_changed(VENV / f"installed-{extra}", inputs, *pip, "--editable", f".[{extra}]")
+
+
+def install_chromium() -> None:
+    if shutil.which("chromium"):
+        return
+    if IS_ROOT and Path("/etc/debian_version").exists() and "ID=debian" in Path("/etc/os-release").read_text():
+        run("apt-get", "update", "--quiet")
+        run("apt-get", "install", "--quiet", "--yes", "--no-install-recommends", "chromium")
+    else:
+        run_module("playwright", "install", "chromium")
+
+
+def tour(*arguments: str) -> None:
+    opening = ["--notebook-dir=notebooks", "--LabApp.default_url=/lab/tree/tour.ipynb"]
+    run_module("jupyterlab", *opening, *["--allow-root"] * IS_ROOT, *arguments)
+
+
+def test(*arguments: str) -> None:
+    install_chromium()
+    run_module("pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadgroup", *arguments)
+
+
+def lint() -> None:
+    run_module("ruff", "check")
+    run_module("ruff", "format", "--check")
+    run_module("mypy")
+    lock = LABEXTENSION / "package-lock.json"
+    run_if_changed(LABEXTENSION / "node_modules" / "installed", [lock], "npm", "ci", cwd=LABEXTENSION)
+    run("npm", "run", "--silent", "lint", cwd=LABEXTENSION)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=TASKS)
+    # Each task is also the name of the extra that holds its dependencies.
+    parser.add_argument("task", choices=["tour", "test", "lint"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036  (this script is what an older Python meets first)
         sys.exit("ipy_torchenv needs Python 3.10 or newer.")
     install(options.task)
-    if options.task == "tour" and hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.arguments.append("--allow-root")  # as in most containers
-    for command in TASKS[options.task]:
-        run_module(*command, *options.arguments)
+    if options.task == "lint":
+        lint()
+    else:
+        (tour if options.task == "tour" else test)(*options.arguments)
 
 
 if __name__ == "__main__":

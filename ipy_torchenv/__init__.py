@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from ipy_torchenv.api.inline_panel import torch_panel
     from ipy_torchenv.api.inspection import check, explain, params
     from ipy_torchenv.api.results import Environment, Explanation, Placement, Report
     from ipy_torchenv.api.settings import env, nograd, reset_env, set_device, set_env, using
@@ -41,10 +42,11 @@ __all__ = [
     "reset_env",
     "set_device",
     "set_env",
+    "torch_panel",
     "using",
 ]
 
-_PUBLIC_MODULES = ("core.errors", "core.findings", "api.results", "api.settings", "api.inspection")
+_PUBLIC_MODULES = ("core.errors", "core.findings", "api.results", "api.settings", "api.inspection", "api.inline_panel")
 
 
 def __getattr__(name: str) -> Any:

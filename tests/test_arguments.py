@@ -2,7 +2,7 @@
 
 import pytest
 
-MAGICS = ["torch_device", "nograd", "torch_env", "torch_params", "check_graph"]
+MAGICS = ["torch_device", "nograd", "torch_env", "torch_params", "check_graph", "torch_panel"]
 
 
 @pytest.mark.parametrize("magic", MAGICS)
@@ -56,6 +56,7 @@ def test_completion(kernel, typed, lines):
         ("%torch_params modle", "did you mean `model`?"),
         ("%torch_params model.wieght", "did you mean `weight`?"),
         ("%torch_params device", "is no tensor, model or optimizer"),
+        ("%torch_panel model", "did you mean `%torch_params model`?"),
         ("%check_graph --strikt", "did you mean `--strict`?"),
         ("%check_graph -strict", "did you mean `--strict`?"),
         ("%check_graph --ignore graph_cat", "did you mean `graph-cut`?"),

@@ -1,5 +1,6 @@
-"""The package runs outside the checkout, installed from a wheel and from a git URL."""
+"""The package runs outside the checkout and brings its sidebar, however it was installed."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -12,6 +13,9 @@ import pytest
 from kernels import Kernel
 
 ROOT = Path(__file__).parent.parent
+BUILT = shutil.ignore_patterns(".venv", ".git", ".*_cache", "__pycache__", "node_modules", "dist", "lib", "static")
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="lays out a POSIX environment")
 
 
 def call(*command, **options):
@@ -20,9 +24,17 @@ def call(*command, **options):
     return done.stdout.strip()
 
 
+def sdist(source):
+    """With the bundles of this checkout, which spares a build."""
+    for bundle in ("labextension/dist", "ipy_torchenv/panel/static"):
+        shutil.copytree(ROOT / bundle, source / bundle)
+    call(sys.executable, "-m", "build", "--no-isolation", "--sdist", source)
+    return next(source.glob("dist/*.tar.gz"))
+
+
 def wheel(source):
-    call(sys.executable, "-m", "build", "--no-isolation", source)  # by way of the sdist
-    return next(source.glob("dist/*.whl"))
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", source, sdist(source))
+    return next(source.glob("*.whl"))
 
 
 def git_url(source):
@@ -32,21 +44,37 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_installed(tmp_path, package):
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "dist", "__pycache__"))
-    venv.create(tmp_path / "env", symlinks=os.name != "nt")
-    python = tmp_path / "env" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+def path_without_node(folder):
+    folder.mkdir()
+    for program in ("git", "sh", "env", "uname"):
+        (folder / program).symlink_to(shutil.which(program))
+    return str(folder)
+
+
+@pytest.mark.parametrize("package", [wheel, sdist, git_url])
+def test_installed_on_a_machine_without_node(tmp_path, package):
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=BUILT)
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env" / "bin" / "python"
     packages = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"))
     # Lends the dependencies. A `.pth` file in that folder, which is what points at the checkout, is not read.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
-    call(python, "-m", "pip", "install", *options, package(source), cwd=tmp_path)
+    variables = os.environ | {"PATH": path_without_node(tmp_path / "bin")}
+    call(
+        python, "-m", "pip", "install", "--no-deps", "--ignore-installed", package(source), cwd=tmp_path, env=variables
+    )
     shutil.rmtree(source / "ipy_torchenv")
 
+    sidebar = tmp_path / "env" / "share" / "jupyter" / "labextensions" / "ipy-torchenv"
+    assert (sidebar / json.loads((sidebar / "package.json").read_text())["jupyterlab"]["_build"]["load"]).exists()
     assert (packages / "ipy_torchenv" / "py.typed").exists()
     with Kernel(python) as kernel:
-        kernel.ok("%load_ext ipy_torchenv\nimport ipy_torchenv, torch\n%torch_device cpu\n%nograd")
+        kernel.ok("%load_ext ipy_torchenv\nimport ipy_torchenv, torch\n%torch_device cpu\n%nograd\n%torch_panel")
         assert Path(kernel.value("ipy_torchenv.__file__")).is_relative_to(packages)
         kernel.run("torch.nn.Linear(1, 1)(torch.ones(1)).backward()")
         assert kernel.report()["findings"][0]["rule"] == "grad-mode-off"
+
+
+def test_the_lock_file_names_no_registry():
+    lock = json.loads((ROOT / "labextension" / "package-lock.json").read_text("utf-8"))
+    assert not [name for name, package in lock["packages"].items() if "resolved" in package]

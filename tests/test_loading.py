@@ -14,6 +14,7 @@ SNAPSHOT = textwrap.dedent("""
             list(shell.Completer.custom_matchers),
             list(sys.meta_path),
             dict(os.environ),
+            (sorted(shell.kernel.comm_manager.targets), list(shell.kernel.comm_manager.comms)),
         )
 """)
 TORCH_IMPORTED = "'torch' in __import__('sys').modules"

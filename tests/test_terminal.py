@@ -34,10 +34,11 @@ def test_the_magics_in_a_terminal(tmp_path):
         enter("%torch_device cdua", "UsageError: unknown device `cdua`; did you mean `cuda`?")
         enter("%torch_env dtype=float32", "anomaly +off")
         enter("%torch_params", r"trainable +cpu +float32 +2 +3")
+        enter("%torch_panel", "device cpu . grad enabled")
         enter("%nograd", "gradients off")
         enter("model(torch.ones(2)).backward()", "does not require grad")
         report = enter("%check_graph", "1 error")
         assert "error[grad-mode-off]" in report
-        assert "In [7], line 1:  %nograd" in report
+        assert "In [8], line 1:  %nograd" in report
     finally:
         terminal.close(force=True)

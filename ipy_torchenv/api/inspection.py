@@ -62,7 +62,10 @@ def check_named(asked: Mapping[str, object], ignored: Iterable[str] = (), caller
     facts = survey(_variables(caller), asked, incidental=flow.loop_variables(), error=error, graphs=True)
     _require_torch_objects(asked, facts)
     link(flow, facts)
-    return Report(**vars(reporting.report(Evidence(facts, flow), set(ignored))))
+    report = Report(**vars(reporting.report(Evidence(facts, flow), set(ignored))))
+    if notebook.current:
+        notebook.current.note_check(report)
+    return report
 
 
 def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -> Placement:
@@ -70,14 +73,20 @@ def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -
         _refuse_all(asked)
         return Placement()
     from ipy_torchenv.probe.placement import placements
+
+    facts = survey_models(asked, caller)
+    _require_torch_objects(asked, facts)
+    models, skipped = placements(facts)
+    return Placement(tuple(models), (*facts.skipped, *skipped))
+
+
+def survey_models(asked: Mapping[str, object], caller: FrameType | None = None) -> Facts:
+    """The objects alone: no graph is walked and no source replayed."""
     from ipy_torchenv.probe.survey import survey
     from ipy_torchenv.source.parsing import loop_targets
 
     cells = notebook.current.finished_cells() if notebook.current else ()
-    facts = survey(_variables(caller), asked, incidental=loop_targets(run.text for run in cells))
-    _require_torch_objects(asked, facts)
-    models, skipped = placements(facts)
-    return Placement(tuple(models), (*facts.skipped, *skipped))
+    return survey(_variables(caller), asked, incidental=loop_targets(run.text for run in cells))
 
 
 def rule_names(lists: Iterable[str]) -> list[str]:

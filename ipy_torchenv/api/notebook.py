@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from ipy_torchenv.core.cells import CellRun
+    from ipy_torchenv.core.cells import CellRun, LastCheck
+    from ipy_torchenv.core.findings import ReportData
+    from ipy_torchenv.panel.hub import Hub
     from ipy_torchenv.state.ledger import Ledger
 
 
@@ -16,6 +18,16 @@ class Notebook(Protocol):
 
     @property
     def to_python(self) -> Callable[[str], str]: ...
+
+    @property
+    def last_check(self) -> LastCheck | None: ...
+
+    @property
+    def has_front_end(self) -> bool: ...
+
+    def hub(self) -> Hub: ...
+
+    def note_check(self, report: ReportData) -> None: ...
 
     def now(self) -> tuple[int | None, str]:
         """The running cell's number, and the words for a change made at this moment."""

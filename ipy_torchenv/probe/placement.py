@@ -53,9 +53,9 @@ def _asked(facts: Facts) -> dict[str, Thing]:
 
 
 def _everything(facts: Facts, optimizers: list[Optimizer]) -> dict[str, Thing]:
-    models = [model for model in facts.models if _held(model) or not model.initialised]
+    models = [model for model in facts.models if held_by(model) or not model.initialised]
     chosen: dict[str, Thing] = {model.name: model for model in models}
-    owned = {tensor for model in models for tensor in _held(model)}
+    owned = {tensor for model in models for tensor in held_by(model)}
     if loose := [tensor for tensor in facts.of(Tensor) if tensor.trainable and tensor not in owned]:
         chosen["tensors outside any model"] = _loose(loose, "")
     for optimizer in optimizers:
@@ -72,7 +72,7 @@ def _own_kind(tensor: Tensor) -> str:
     return "trainable" if tensor.trainable else "frozen" if tensor.is_parameter else "tensors"
 
 
-def _held(thing: Thing) -> Held:
+def held_by(thing: Thing) -> Held:
     if not isinstance(thing, Module):
         return {tensor: _own_kind(tensor) for tensor in thing.contents(Tensor)}
     held = {tensor: "buffers" for module in thing.tree for tensor in module.buffers.values()}
@@ -91,22 +91,27 @@ def _held(thing: Thing) -> Held:
     return held
 
 
-def _mode(thing: Thing) -> str:
+def mode_of(thing: Thing) -> str:
     modules = [inner for module in thing.contents(Module) for inner in module.tree if inner.initialised]
     modes = {"train" if module.training else "eval" for module in modules}
     return " and ".join(sorted(modes, reverse=True))
 
 
+def home_device(held: Held) -> str:
+    """Where most of a model's own bytes are."""
+    weights: Counter[str] = Counter()
+    registered = [tensor for tensor, kind in held.items() if kind not in ("unregistered", "attributes")]
+    for tensor in registered or held:
+        weights[tensor.device] += tensor.nbytes + 1
+    return max(weights, key=weights.__getitem__, default="")
+
+
 class _Table:
     def __init__(self, root: Thing, holders: dict[Tensor, list[Optimizer]]) -> None:
         self._root = root
-        self._held = _held(root)
+        self._held = held_by(root)
         self._optimizers = dict.fromkeys(each for tensor in self._held for each in holders.get(tensor, ()))
-        weights: Counter[str] = Counter()
-        registered = [tensor for tensor, kind in self._held.items() if kind not in ("unregistered", "attributes")]
-        for tensor in registered or self._held:
-            weights[tensor.device] += tensor.nbytes + 1
-        self._device = max(weights, key=weights.__getitem__, default="")
+        self._device = home_device(self._held)
         self._opened = {root}
 
     def placement(self, name: str) -> ModelPlacement:
@@ -116,7 +121,7 @@ class _Table:
             totals += self._state(optimizer)
         named = not isinstance(root, Module) and all(tensor.name for tensor in root.contents(Tensor))
         rows = self._rows(root, name, 0) if named or not self._is_uniform(root, self._held) else []
-        mode = _mode(root) if not isinstance(root, Module) or root.initialised else "no"
+        mode = mode_of(root) if not isinstance(root, Module) or root.initialised else "no"
         return ModelPlacement(name, root.type_name, mode, self._device, totals, tuple(rows))
 
     def _state(self, optimizer: Optimizer) -> tuple[Group, ...]:
@@ -148,7 +153,7 @@ class _Table:
         kinds = set(held.values()) - {"buffers", "attributes"}
         dtypes = {tensor.dtype for tensor, kind in held.items() if kind in kinds}
         devices = {tensor.device for tensor in held}
-        return max(len(kinds), len(dtypes), len(devices)) <= 1 and "and" not in _mode(thing)
+        return max(len(kinds), len(dtypes), len(devices)) <= 1 and "and" not in mode_of(thing)
 
     def _rows(self, thing: Thing, name: str, depth: int) -> list[Row]:
         parts = [
@@ -159,17 +164,17 @@ class _Table:
         return [row for run in _runs(parts) for row in run]
 
     def _part(self, thing: Thing, name: str, depth: int, holder: Thing, step: str) -> list[Row]:
-        below = [tensor for module in thing.contents(Module) for tensor in _held(module)]
+        below = [tensor for module in thing.contents(Module) for tensor in held_by(module)]
         held = {tensor: self._held[tensor] for tensor in [*below, *thing.contents(Tensor)] if tensor in self._held}
         is_plain = isinstance(holder, Module) and step in holder.plain
         if is_plain:
             held = {tensor: kind for tensor, kind in held.items() if kind in ("unregistered", "attributes")}
-        odd_mode = isinstance(thing, Module) and _mode(thing) != (
+        odd_mode = isinstance(thing, Module) and mode_of(thing) != (
             "train" if getattr(holder, "training", True) else "eval"
         )
         if thing in self._opened or not name or not (held or odd_mode):
             return []
-        row = Row(name, "" if isinstance(thing, Tensor) else thing.type_name, depth, (), _mode(thing))
+        row = Row(name, "" if isinstance(thing, Tensor) else thing.type_name, depth, (), mode_of(thing))
         if self._is_uniform(thing, held) or depth >= MOST_DEPTH:
             return [replace(row, groups=self._groups(held))]
         self._opened.add(thing)

@@ -21,7 +21,7 @@ _BACKWARD = {
 def text(report: ReportData) -> str:
     blocks = [_finding_text(finding) for finding in report.findings]
     blocks += ["\n  ".join(_tensor_lines(tensor)) for tensor in report.tensors]
-    return "\n\n".join([*blocks, "\n".join([_verdict(report), *_caveats(report)])])
+    return "\n\n".join([*blocks, "\n".join([verdict(report), *caveats(report)])])
 
 
 def html(report: ReportData) -> str:
@@ -30,12 +30,12 @@ def html(report: ReportData) -> str:
         markup.card("plain", *(markup.line(markup.prose(line)) for line in _tensor_lines(tensor)))
         for tensor in report.tensors
     ]
-    verdict = markup.prose(_verdict(report))
+    summary = markup.prose(verdict(report))
     if report.findings:
-        cards.append(markup.line(verdict, markup.MUTED))
+        cards.append(markup.line(summary, markup.MUTED))
     else:
-        cards.append(markup.card("plain" if _caveats(report) else "ok", markup.line(verdict)))
-    return markup.page(*cards, *(markup.line(markup.prose(caveat)) for caveat in _caveats(report)))
+        cards.append(markup.card("plain" if caveats(report) else "ok", markup.line(summary)))
+    return markup.page(*cards, *(markup.line(markup.prose(caveat)) for caveat in caveats(report)))
 
 
 def _finding_text(finding: Finding) -> str:
@@ -51,17 +51,20 @@ def _finding_html(finding: Finding) -> str:
     lines = [f"{label} {rule} <b>{markup.prose(finding.message)}</b>"]
     if finding.location:
         lines.append(f"{markup.escape(str(finding.location))}: {markup.code(finding.location.source)}")
-    lines += [markup.prose(finding.detail), f"<b>fix:</b> {_fix_html(finding.fix)}"]
+    lines += [
+        markup.prose(finding.detail),
+        f"<b>fix:</b> {(markup.code if is_code(finding.fix) else markup.prose)(finding.fix)}",
+    ]
     return markup.card(finding.severity, *(markup.line(line) for line in lines if line))
 
 
-def _fix_html(fix: str) -> str:
+def is_code(fix: str) -> bool:
     """A fix is either a line of code or a sentence."""
     try:
         ast.parse(fix)
     except (SyntaxError, ValueError):
-        return markup.prose(fix)
-    return markup.code(fix)
+        return False
+    return True
 
 
 def _tensor_lines(tensor: TensorSummary) -> list[str]:
@@ -80,13 +83,13 @@ def _reach(owner: Reach) -> str:
     )
 
 
-def _verdict(report: ReportData) -> str:
+def verdict(report: ReportData) -> str:
     numbers = {severity: sum(finding.severity == severity for finding in report.findings) for severity in SEVERITIES}
     found = listing([count(number, severity) for severity, number in numbers.items() if number]) or "No findings"
     checked = f"Checked {listing(report.checked, 8)}." if report.checked else "There is no model or tensor to check."
     return f"{found}. {checked}"
 
 
-def _caveats(report: ReportData) -> list[str]:
+def caveats(report: ReportData) -> list[str]:
     unexplained = [f"No rule explains the last error: {report.unexplained}"] if report.unexplained else []
     return [*unexplained, *(f"skipped: {reason}" for reason in report.skipped)]

@@ -60,7 +60,7 @@ def _headline(off: GradOff, result: str) -> str:
 
 def _fix(off: GradOff, *, inside_grad: bool = False) -> str:
     if off.how == "switch":
-        undo = "%nograd off" if off.name.startswith("%") else "torch.set_grad_enabled(True)"
+        undo = "%nograd off" if off.name[:1] in ("%", "") else "torch.set_grad_enabled(True)"
         return f"run `{undo}`, then the forward pass again; for evaluation, `with torch.no_grad():` ends by itself"
     if inside_grad:
         return "wrap the forward pass and `torch.autograd.grad` in `with torch.enable_grad():`"

@@ -29,7 +29,7 @@ OPTIONS: dict[str, dict[str, Option]] = {}
 _parsers: dict[str, ArgumentParser] = {}
 
 
-def takes(operands: str, meaning: str, *options: Option) -> Callable[[Magic], Magic]:
+def takes(operands: str | None, meaning: str, *options: Option) -> Callable[[Magic], Magic]:
     """Declares a magic's arguments once, for its help, its parser and tab completion."""
 
     def declare(magic: Magic) -> Magic:
@@ -37,7 +37,8 @@ def takes(operands: str, meaning: str, *options: Option) -> Callable[[Magic], Ma
         for option in reversed(options):
             how = {"action": "append", "metavar": option.value} if option.value else {"action": "store_true"}
             argument(option.flag, help=option.help, **how)(magic)
-        argument("operands", nargs="?", metavar=operands, help=meaning)(magic)
+        if operands:
+            argument("operands", nargs="?", metavar=operands, help=meaning)(magic)
         _parsers[magic.__name__] = magic_arguments(magic.__name__)(magic).parser
         return magic
 

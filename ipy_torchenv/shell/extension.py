@@ -9,6 +9,7 @@ from ipy_torchenv.api import notebook
 from ipy_torchenv.shell import completion
 from ipy_torchenv.shell.cell_forms import Unwrapper
 from ipy_torchenv.shell.inspection_magics import InspectionMagics
+from ipy_torchenv.shell.panel_magics import PanelMagics
 from ipy_torchenv.shell.session import Session
 from ipy_torchenv.shell.state_magics import StateMagics
 from ipy_torchenv.state import registry, torch_import
@@ -21,12 +22,16 @@ def load(shell: Any) -> None:
     for event, hook in session.hooks.items():
         shell.events.register(event, hook)
         registry.on_unload(functools.partial(shell.events.unregister, event, hook))
-    for magics in (StateMagics(shell, session), InspectionMagics(shell)):
+    for magics in (StateMagics(shell, session), InspectionMagics(shell), PanelMagics(shell)):
         _register(shell.magics_manager, magics)
     registry.insert(shell.input_transformers_cleanup, Unwrapper())
     registry.insert(shell.Completer.custom_matchers, completion.matcher)
     origin = "before loading" if torch_import.is_imported() else "when torch was imported"
     torch_import.when_imported(functools.partial(session.attach_to_torch, origin))
+    if session.has_front_end:
+        from ipy_torchenv.panel import comms
+
+        comms.offer(session.hub)
 
 
 def unload() -> None:

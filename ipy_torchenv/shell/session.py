@@ -6,13 +6,13 @@ import linecache
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from ipy_torchenv.core.cells import CellRun
+from ipy_torchenv.core.cells import CellRun, LastCheck
 from ipy_torchenv.shell import refusals
 from ipy_torchenv.shell.guard import guarded
 from ipy_torchenv.state import torch_import
@@ -20,7 +20,19 @@ from ipy_torchenv.state import torch_import
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
+    from ipy_torchenv.core.findings import ReportData
+    from ipy_torchenv.panel.hub import Hub
     from ipy_torchenv.state.ledger import Ledger
+
+
+class Observer(Protocol):
+    """Told of what runs on the main thread, outside any cell."""
+
+    def before_cell(self) -> None: ...
+
+    def after_cell(self) -> None: ...
+
+    def after_callback(self) -> None: ...
 
 
 @dataclass
@@ -33,6 +45,10 @@ class _OpenCell:
 class Session:
     def __init__(self, shell: InteractiveShell) -> None:
         self.ledger: Ledger | None = None
+        self.last_check: LastCheck | None = None
+        self.observers: list[Observer] = []
+        self._hub: Hub | None = None
+        self._actor = "outside a cell"
         self._shell: Any = shell
         self._threads = threading.local()  # a subshell runs cells in a thread of its own
         running = self._shell.displayhook.exec_result
@@ -57,7 +73,7 @@ class Session:
     def now(self) -> tuple[int | None, str]:
         run = self._outermost()
         if run is None:
-            return None, "outside a cell"
+            return None, self._actor
         return run.number, "a cell outside the history" if run.number is None else f"In [{run.number}]"
 
     def variables(self) -> Mapping[str, object]:
@@ -86,7 +102,36 @@ class Session:
     def in_cell(self) -> bool:
         return bool(self._open)
 
+    def runs_a_cell(self) -> bool:
+        return self._outermost() is not None
+
+    @property
+    def has_front_end(self) -> bool:
+        return getattr(self._shell, "kernel", None) is not None
+
+    def hub(self) -> Hub:
+        """Made when the first view asks, so that a kernel without one pays nothing."""
+        if self._hub is None:
+            from ipy_torchenv.panel.hub import Hub
+
+            self._hub = Hub(self, lambda work: self._shell.kernel.io_loop.add_callback(work))
+        return self._hub
+
+    def note_check(self, report: ReportData) -> None:
+        self.last_check = LastCheck(report, self.now()[1], len(self._cells) + self.runs_a_cell())
+
+    @contextmanager
+    def acting_as(self, actor: str) -> Iterator[None]:
+        self._credit_changes()
+        before, self._actor = self._actor, actor
+        try:
+            yield
+        finally:
+            self._actor = before
+
     def close(self) -> None:
+        if self._hub:
+            self._hub.close()
         while self._open:
             self._open.pop().scopes.close()
 
@@ -102,6 +147,10 @@ class Session:
         cells: list[_OpenCell] = vars(self._threads).setdefault("open", [])
         return cells
 
+    def _observers_here(self) -> list[Observer]:
+        is_main = threading.current_thread() is threading.main_thread()
+        return self.observers if is_main and not self.runs_a_cell() else []
+
     def _outermost(self) -> CellRun | None:
         return next((cell.run for cell in self._open if cell.run), None)
 
@@ -111,6 +160,8 @@ class Session:
 
     @guarded
     def _before_cell(self, info: ExecutionInfo) -> None:
+        for observer in self._observers_here():
+            observer.before_cell()
         self._credit_changes()
         self._open[-1].run = self._describe(info)
 
@@ -118,6 +169,8 @@ class Session:
     def _after_execution(self) -> None:
         if self._open and self._open[-1].run is None:
             self._open.pop().scopes.close()
+            for observer in self._observers_here():
+                observer.after_callback()
 
     @guarded
     def _after_cell(self, result: ExecutionResult | None) -> None:
@@ -137,6 +190,8 @@ class Session:
         if run.error_id is None and (shown := id(self.last_error())) not in (cell.earlier_error, id(None)):
             run = run._replace(error_id=shown)
         self._cells.append(run)
+        for observer in self._observers_here():
+            observer.after_cell()
 
     def _credit_changes(self) -> None:
         if self.ledger:
@@ -145,7 +200,7 @@ class Session:
     def _describe(self, info: Any) -> CellRun:
         number = self._shell.displayhook.prompt_count if info.store_history else self._own_number()
         grad_enabled = sys.modules["torch"].is_grad_enabled() if self.ledger and torch_import.is_imported() else None
-        return CellRun(number, info.raw_cell, grad_enabled)
+        return CellRun(number, info.raw_cell, grad_enabled, cell_id=getattr(info, "cell_id", None))
 
     def _own_number(self) -> int | None:
         """nbval keeps every cell out of the history. Counting them gives the numbers that the notebook has stored."""

@@ -1,0 +1,1 @@
+"""The kernel's side of the sidebar and the inline widget."""

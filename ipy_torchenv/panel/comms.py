@@ -1,0 +1,37 @@
+"""Lets the sidebar find this kernel, whichever of the two comes first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import comm
+
+from ipy_torchenv.panel.protocol import MARKER, TARGET
+from ipy_torchenv.state import registry
+
+if TYPE_CHECKING:
+    from ipy_torchenv.panel.hub import Hub
+
+
+def offer(hub: Callable[[], Hub]) -> None:
+    manager: Any = comm.get_comm_manager()
+    registry.put(manager.targets, TARGET, functools.partial(_accept, hub))
+    registry.on_unload(functools.partial(_close_all, manager))
+    # A page that comes later asks for this one. If published, a front end without the sidebar would close it.
+    manager.register_comm(comm.create_comm(target_name=MARKER, primary=False))
+    # A page that is there already sees this one go by.
+    comm.create_comm(target_name=MARKER).close()
+
+
+def _accept(hub: Callable[[], Hub], channel: Any, _: object) -> None:
+    channel.on_msg(lambda message: hub().receive(channel.comm_id, channel.send, message["content"].get("data")))
+    channel.on_close(lambda _: hub().forget(channel.comm_id))
+
+
+def _close_all(manager: Any) -> None:
+    for channel in list(manager.comms.values()):
+        if channel.target_name in (TARGET, MARKER):
+            channel.close()
+            manager.comms.pop(channel.comm_id, None)

@@ -1,0 +1,109 @@
+"""The models as a view shows them: folded, but for the parts that it has opened."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ipy_torchenv.core.facts import Facts, Module, Tensor, Thing
+from ipy_torchenv.core.wording import listing
+from ipy_torchenv.probe.placement import Held, held_by, home_device, mode_of
+
+FIRST_MODELS = 20
+MOST_PARTS = 5_000
+_LONGEST_LABEL = 120
+
+
+def models(facts: Facts, opened: Mapping[str, int]) -> dict[str, Any]:
+    found = [(model, held) for model in facts.models if (held := held_by(model))]
+    tree = _Tree(opened)
+    shown = [tree.model(model, held) for model, held in found[: opened.get("", FIRST_MODELS)]]
+    cut_short = [f"all but the first {MOST_PARTS:,} open parts"] * (tree.parts >= MOST_PARTS)
+    return {"shown": shown, "count": len(found), "skipped": [*facts.skipped, *cut_short]}
+
+
+class _Tree:
+    def __init__(self, opened: Mapping[str, int]) -> None:
+        self.parts = 0
+        self._opened = opened
+        self._held: Held = {}
+        self._home = ""
+
+    def model(self, model: Module, held: Held) -> dict[str, Any]:
+        self._held, self._home = held, home_device(held)
+        counts = Counter[str]()
+        for tensor, kind in held.items():
+            counts[kind] += tensor.elements
+        part = self._part(model, model.name, "", [])
+        if counts["unregistered"]:
+            part["notes"].append(f"{counts['unregistered']:,} not registered")
+        parameters = counts["trainable"] + counts["frozen"]
+        return part | {"mode": mode_of(model), "trainable": counts["trainable"], "parameters": parameters}
+
+    def _part(self, thing: Thing, label: str, parent_id: str, notes: list[str]) -> dict[str, Any]:
+        # Made from the name, so that what is open stays open when the model is built again.
+        own_id = hashlib.blake2s(f"{parent_id}{label}".encode(errors="replace"), digest_size=6).hexdigest()
+        shares = Counter[str]()
+        for tensor in self._tensors(thing):
+            shares[tensor.device] += tensor.nbytes
+        strays = sorted(shares.keys() - {self._home})
+        if strays:
+            notes = [
+                f"mixed placement: also on {listing(strays)}" if len(shares) > 1 else f"not on {self._home}",
+                *notes,
+            ]
+        members = _members(thing)
+        self.parts += 1
+        part = {
+            "id": own_id,
+            "label": _short(label.removeprefix(".")),
+            "type": _short(_type(thing)),
+            "shares": [{"device": device, "bytes": nbytes} for device, nbytes in shares.most_common()],
+            "notes": notes,
+            "misplaced": bool(strays),
+            "size": len(members),
+        }
+        if own_id in self._opened:
+            wanted = members[: min(self._opened[own_id], max(MOST_PARTS - self.parts, 0))]
+            part["children"] = [self._part(member, step, own_id, self._notes(thing, step)) for step, member in wanted]
+        return part
+
+    def _tensors(self, thing: Thing) -> list[Tensor]:
+        below = [tensor for module in thing.contents(Module) for tensor in held_by(module)]
+        return [tensor for tensor in dict.fromkeys([*below, *thing.contents(Tensor)]) if tensor in self._held]
+
+    def _notes(self, holder: Thing, step: str) -> list[str]:
+        member = holder.members[step]
+        kinds = {self._held[tensor] for tensor in self._tensors(member)}
+        notes = []
+        if isinstance(holder, Module) and step in holder.plain and kinds & {"unregistered", "attributes"}:
+            notes.append("not registered")
+        elif kinds == {"buffers"} and isinstance(member, Tensor):
+            notes.append("buffer")
+        elif "frozen" in kinds and "trainable" not in kinds:
+            notes.append("frozen")
+        if isinstance(member, Module) and isinstance(holder, Module) and member.training != holder.training:
+            notes.append("train" if member.training else "eval")
+        return notes
+
+
+def _members(thing: Thing) -> list[tuple[str, Thing]]:
+    return [
+        (step, member)
+        for step, member in thing.members.items()
+        if any([member.contents(Module), member.contents(Tensor)])
+    ]
+
+
+def _type(thing: Thing) -> str:
+    if not isinstance(thing, Tensor):
+        return thing.type_name
+    shape = "" if thing.shape is None else "×".join(map(str, thing.shape)) or "scalar"
+    return shape if thing.dtype == "float32" else f"{shape} {thing.dtype}"
+
+
+def _short(text: str) -> str:
+    text = text.encode(errors="replace").decode()  # a lone surrogate in a key could not be sent
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"

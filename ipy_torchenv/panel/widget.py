@@ -1,0 +1,43 @@
+"""The panel as an inline widget."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anywidget
+
+from ipy_torchenv.core.errors import TorchEnvError
+
+if TYPE_CHECKING:
+    from ipy_torchenv.panel.hub import Hub
+
+_BUNDLE = Path(__file__).with_name("static") / "widget.js"
+
+
+class Panel(anywidget.AnyWidget):
+    """Shows the live view where widgets work, and `text` everywhere else."""
+
+    def __init__(self, hub: Hub, text: str) -> None:
+        if not _BUNDLE.exists():
+            raise TorchEnvError(
+                "this installation was built without the panel; reinstall without IPY_TORCHENV_NO_PANEL"
+            )
+        self._esm = _BUNDLE.read_text("utf-8")
+        super().__init__()
+        self._hub, self._text = hub, text
+        self.on_msg(self._receive)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        return data | {"text/plain": self._text}, metadata  # anywidget would shorten it
+
+    def _receive(self, _: object, message: object, buffers: object) -> None:
+        match message:
+            case {"client": str(client), "request": None}:
+                self._hub.forget((self, client))
+            case {"client": str(client), "request": request}:
+                self._hub.receive((self, client), lambda reply: self.send({"client": client, "reply": reply}), request)

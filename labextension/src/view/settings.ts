@@ -1,0 +1,63 @@
+/** The device picker, the grad switch, and the magics that do the same. */
+
+import { PanelModel } from "../model";
+import { Setting, Settings } from "../protocol";
+import { button, Child, element, withAttributes } from "./dom";
+
+const GRAD_MAGICS: Record<string, string> = {
+  enabled: "%nograd off",
+  no_grad: "%nograd",
+  inference: "%nograd --inference",
+};
+
+export function drawSettings(model: PanelModel, settings: Settings): Child[] {
+  const device = model.requested("device") ?? settings.device.value;
+  const grad = model.requested("grad") ?? settings.grad.value;
+  return [
+    row("Device", settings.device, devicePicker(model, settings, device)),
+    magic("device", `%torch_device ${device}`),
+    row("Grad", settings.grad, gradSwitch(model, grad)),
+    magic("grad", GRAD_MAGICS[grad] ?? ""),
+    row("Dtype", settings.dtype, element("span", "value", settings.dtype.value)),
+    row("Autocast", settings.autocast, element("span", "value", settings.autocast.value)),
+  ];
+}
+
+function row(label: string, setting: Setting, control: HTMLElement): HTMLElement {
+  const made = element("div", "setting", element("span", "muted", label), control);
+  made.title = setting.origin && `Last changed: ${setting.origin}`;
+  return made;
+}
+
+function devicePicker(model: PanelModel, settings: Settings, chosen: string): HTMLElement {
+  const names = new Set([...settings.devices, settings.device.value]);
+  const picker = element("select", "", ...[...names].map((name) => new Option(name, name, false, name === chosen)));
+  picker.addEventListener("change", () => model.act({ type: "set", key: "device", value: picker.value }));
+  return withAttributes(picker, { "aria-label": "Default device", "data-key": "device" });
+}
+
+function gradSwitch(model: PanelModel, chosen: string): HTMLElement {
+  const choices = Object.keys(GRAD_MAGICS).map((value) => {
+    const choice = button("choice", value, () => model.act({ type: "set", key: "grad", value }), value);
+    return withAttributes(choice, { "aria-pressed": String(value === chosen) });
+  });
+  return withAttributes(element("div", "switch", ...choices), { role: "group", "aria-label": "Grad mode" });
+}
+
+function magic(key: string, text: string): HTMLElement {
+  const code = element("code", "", text);
+  const copy = button("link", `copy ${key}`, () => void copyFrom(code, copy), "Copy");
+  return element("div", "magic", code, withAttributes(copy, { "aria-label": `Copy ${text}` }));
+}
+
+async function copyFrom(code: HTMLElement, control: HTMLElement): Promise<void> {
+  try {
+    await navigator.clipboard.writeText(code.textContent ?? "");
+    control.textContent = "Copied";
+  } catch {
+    // Without HTTPS, and in some frames, there is no clipboard to write to.
+    getSelection()?.selectAllChildren(code);
+    control.textContent = "Selected";
+  }
+  control.addEventListener("blur", () => (control.textContent = "Copy"), { once: true });
+}

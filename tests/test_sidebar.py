@@ -1,0 +1,220 @@
+"""The sidebar and the inline widget in Chromium, against a real JupyterLab and Notebook."""
+
+import shutil
+
+import pytest
+from browser import Lab, jupyter_server
+from playwright.sync_api import expect, sync_playwright
+
+pytestmark = pytest.mark.xdist_group("browser")
+
+LOAD = "%load_ext ipy_torchenv\nimport torch\nfrom torch import nn"
+MIXED = "model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1, device='meta'))"
+SHOW = "ipy-torchenv:open"
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jupyter")
+    with jupyter_server(folder) as server, sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium")), server, folder / "root"
+
+
+@pytest.fixture
+def new_tab(services):
+    browser, server, root = services
+    context = browser.new_context(
+        viewport={"width": 1200, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
+    )
+    context.set_default_timeout(60_000)
+    yield lambda: Lab(context.new_page(), server, root)
+    url, token = server
+    for session in context.request.get(f"{url}api/sessions?token={token}").json():
+        context.request.delete(f"{url}api/sessions/{session['id']}?token={token}")
+    context.close()
+
+
+@pytest.fixture
+def lab(new_tab):
+    tab = new_tab()
+    tab.visit()
+    tab.command(SHOW)
+    return tab
+
+
+def chosen_grad(view):
+    return view.get_by_role("group", name="Grad mode").get_by_role("button", pressed=True)
+
+
+def test_magics_and_clicks_agree(lab):
+    lab.open(lab.write())
+    lab.run(LOAD)
+    expect(lab.status).to_have_text("cpu · enabled")
+    lab.run("%torch_env grad=inference dtype=float64 autocast=bfloat16")
+    expect(chosen_grad(lab.sidebar)).to_have_text("inference")
+    expect(lab.sidebar).to_contain_text("Dtypefloat64Autocastbfloat16")
+
+    lab.sidebar.get_by_role("button", name="no_grad").press("Enter")
+    lab.sidebar.get_by_label("Default device").select_option("meta")
+    assert lab.run("y = torch.ones(1, requires_grad=True) * 2; print(y.device, y.requires_grad, y.is_inference())") == (
+        "meta False False"
+    )
+    lab.sidebar.get_by_role("button", name="Copy %torch_device meta").click()
+    assert lab.page.evaluate("navigator.clipboard.readText()") == "%torch_device meta"
+    assert lab.executed() == 3
+
+    lab.command("application:toggle-right-area")
+    expect(lab.sidebar).to_be_hidden()
+    lab.run("%nograd off")
+    expect(lab.status).to_have_text("meta · enabled")
+    lab.status.click()
+    expect(lab.sidebar).to_be_visible()
+
+
+def test_during_a_long_cell_memory_moves_and_a_click_waits_visibly(lab):
+    lab.open(lab.write())
+    lab.run(LOAD)
+    meter = lab.sidebar.get_by_role("meter", name="Memory on cpu")
+    before = int(meter.get_attribute("aria-valuenow"))
+    lab.start("import os, time\nbig = torch.ones(50_000_000)\nwhile not os.path.exists('gate'):\n    time.sleep(0.01)")
+    lab.page.wait_for_function(f"document.querySelector('[role=meter]').ariaValueNow > {before + 150_000_000}")
+    lab.sidebar.get_by_role("button", name="no_grad").click()
+    expect(lab.sidebar.get_by_text("Waiting for the kernel")).to_be_visible()
+    expect(lab.status).to_have_text("cpu · enabled")
+    (lab.root / "gate").touch()
+    expect(lab.status).to_have_text("cpu · no_grad")
+    expect(lab.sidebar.get_by_text("Waiting for the kernel")).to_be_hidden()
+
+
+def test_mixed_placement_and_names_that_look_like_html(lab):
+    name = "<img src=x onerror='window.injected=true'>"
+    lab.open(lab.write())
+    lab.run(f"{LOAD}\n{MIXED}\nzoo = {{{name!r}: nn.ModuleDict({{{name!r}: nn.Linear(1, 1)}})}}")
+    model = lab.sidebar.get_by_role("group", name="model", exact=True)
+    expect(model).to_contain_text("cpu 160 Bmeta 36 B49 trainable")
+    expect(model).to_contain_text("mixed placement: also on meta")
+    model.get_by_role("button", name="model").press("Enter")
+    layer = model.get_by_role("listitem").filter(has_text="not on cpu")
+    layer.get_by_role("button", name="[1] Linear").press("Space")
+    expect(layer.first).to_contain_text("weight 1×8")
+    expect(layer.get_by_role("button")).to_be_focused()
+
+    lab.sidebar.get_by_role("button", name="zoo").click()
+    expect(lab.sidebar.get_by_text(name)).to_have_count(2)
+    assert lab.sidebar.locator("img").count() == 0
+    assert lab.page.evaluate("window.injected") is None
+    lab.run("del model, zoo")
+    expect(lab.sidebar).to_contain_text("No model in this kernel yet.")
+
+
+def test_a_finding_opens_to_its_fix_and_leads_to_its_line(lab):
+    lab.open(lab.write())
+    lab.run(f"{LOAD}\nw = torch.ones(2, requires_grad=True) * 2")
+    lab.run("w.sum().backward()\nw.grad")
+    lab.sidebar.get_by_role("button", name="Check now").click()
+    lab.sidebar.get_by_role("button", name="non-leaf-param").click()
+    expect(lab.sidebar).to_contain_text("w = (torch.ones(2) * 2).requires_grad_()")
+    lab.sidebar.get_by_role("button", name="Go to In [1], line 4").click()
+    lab.page.wait_for_function(
+        "(cell => cell.model.executionCount === 1 && cell.editor.getCursorPosition().line === 3)"
+        "(jupyterapp.shell.currentWidget.content.activeCell)"
+    )
+    lab.run("del w\n%check_graph")
+    expect(lab.sidebar).to_contain_text("No findings")
+
+
+def test_it_follows_switches_reloads_restarts_and_a_second_tab(lab, new_tab):
+    first = lab.open(lab.write())
+    lab.run(f"{LOAD}\n{MIXED}\n%nograd")
+    lab.open(lab.write())
+    expect(lab.sidebar).to_contain_text("not loaded")
+    expect(lab.status).to_be_hidden()
+    lab.open(first)
+    expect(lab.sidebar).to_contain_text("49 trainable")
+
+    lab.command("docmanager:save")
+    lab.page.reload()
+    lab.settle()
+    lab.open(first)
+    lab.command(SHOW)
+    expect(lab.sidebar).to_contain_text("49 trainable")
+
+    other = new_tab()
+    other.visit()
+    other.open(first)
+    other.command(SHOW)
+    other.sidebar.get_by_role("button", name="inference").click()
+    expect(lab.status).to_have_text("cpu · inference")
+
+    other.with_session("await session.session.kernel.restart()")
+    for tab in (other, lab):
+        expect(tab.sidebar).to_contain_text("not loaded")
+        expect(tab.sidebar).not_to_contain_text("trainable")
+    lab.sidebar.get_by_role("button", name="Load the extension").click()
+    for tab in (other, lab):
+        expect(tab.sidebar).to_contain_text("has not imported torch yet")
+    lab.run("import torch")
+    expect(other.status).to_have_text("cpu · enabled")
+    lab.run("%unload_ext ipy_torchenv")
+    expect(lab.sidebar).to_contain_text("not loaded")
+
+
+def test_a_console_on_the_same_kernel_comes_and_goes(lab):
+    name = lab.open(lab.write())
+    lab.run(f"{LOAD}\n{MIXED}")
+    lab.command("notebook:create-console", activate=True)
+    lab.page.wait_for_function("jupyterapp.shell.currentWidget?.console")
+    lab.kernel_ready()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.console.inject('%nograd')")
+    expect(lab.status).to_have_text("cpu · no_grad")
+    expect(lab.sidebar).to_contain_text("49 trainable")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    lab.open(name)
+    lab.run("%nograd off")
+    expect(lab.status).to_have_text("cpu · enabled")
+
+
+def test_without_a_usable_kernel_there_is_a_plain_message_and_no_old_data(lab):
+    expect(lab.sidebar).to_contain_text("Open a notebook or a console")
+    lab.open(lab.write("other"))
+    expect(lab.sidebar).to_contain_text("does not run Python")
+    lab.open(lab.write())
+    for ending, message in [
+        (lambda: lab.start("import os; os._exit(1)"), "not loaded"),  # the server starts a new one
+        (lambda: lab.with_session("await session.session.kernel.shutdown()"), "kernel has stopped"),
+    ]:
+        lab.run(f"{LOAD}\n{MIXED}")
+        expect(lab.sidebar).to_contain_text("49 trainable")
+        ending()
+        expect(lab.sidebar).to_contain_text(message)
+        expect(lab.sidebar).not_to_contain_text("trainable")
+        expect(lab.status).to_be_hidden()
+        lab.page.keyboard.press("Escape")
+    lab.command("docmanager:open", path=lab.write(), kernelPreference={"shouldStart": False, "canStart": False})
+    expect(lab.sidebar).to_contain_text("no kernel")
+
+
+def test_the_inline_widget(lab):
+    lab.open(lab.write())
+    lab.run(f"{LOAD}\n%torch_panel")
+    inline = lab.page.locator(".jp-OutputArea .ite-view")
+    inline.get_by_role("button", name="no_grad").click()
+    expect(chosen_grad(lab.sidebar)).to_have_text("no_grad")
+    assert lab.run(f"{MIXED}\nprint(torch.is_grad_enabled())") == "False"
+    expect(inline).to_contain_text("mixed placement")
+    lab.with_session("await session.restartKernel()")
+    expect(inline).to_contain_text("connection to the kernel is lost")
+    expect(inline).not_to_contain_text("mixed placement")
+
+
+def test_notebook_7(new_tab):
+    tab = new_tab()
+    tab.visit(f"notebooks/{tab.write()}")
+    tab.kernel_ready()
+    tab.run(f"{LOAD}\n{MIXED}")
+    tab.page.get_by_role("menuitem", name="View").click()
+    tab.page.get_by_role("menuitem", name="Right Sidebar").click()
+    tab.page.get_by_text("Show PyTorch", exact=True).click()
+    expect(tab.sidebar).to_contain_text("mixed placement")
+    tab.sidebar.get_by_role("button", name="no_grad").click()
+    assert tab.run("print(torch.is_grad_enabled())") == "False"
