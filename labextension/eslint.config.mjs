@@ -6,6 +6,7 @@ export default typescript.config(js.configs.recommended, {
   extends: [typescript.configs.recommendedTypeChecked],
   languageOptions: { parserOptions: { projectService: true } },
   rules: {
+    "@typescript-eslint/unbound-method": "off", // Lumino's signals take a method and its `this`
     "no-restricted-properties": [
       "error",
       ...["innerHTML", "outerHTML", "insertAdjacentHTML"].map((property) => ({

@@ -87,7 +87,7 @@ def test_during_a_long_cell_memory_moves_and_a_click_waits_visibly(lab):
 
 
 def test_mixed_placement_and_names_that_look_like_html(lab):
-    name = "<img src=x onerror='window.injected=true'>"
+    name = "<img src=x onerror='injected=true'>"
     lab.open(lab.write())
     lab.run(f"{LOAD}\n{MIXED}\nzoo = {{{name!r}: nn.ModuleDict({{{name!r}: nn.Linear(1, 1)}})}}")
     model = lab.sidebar.get_by_role("group", name="model", exact=True)
@@ -213,7 +213,7 @@ def test_notebook_7(new_tab):
     tab.kernel_ready()
     tab.run(f"{LOAD}\n{MIXED}")
     tab.page.get_by_role("menuitem", name="View").click()
-    tab.page.get_by_role("menuitem", name="Right Sidebar").click()
+    tab.page.get_by_text("Right Sidebar").click()
     tab.page.get_by_text("Show PyTorch", exact=True).click()
     expect(tab.sidebar).to_contain_text("mixed placement")
     tab.sidebar.get_by_role("button", name="no_grad").click()

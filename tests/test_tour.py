@@ -1,4 +1,4 @@
-"""The tour under nbval, with its stored outputs compared."""
+"""The tour and the inline panel under nbval, with stored outputs compared."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 from ipy_torchenv import torch_private
@@ -28,6 +30,14 @@ def test_the_tour_gives_its_stored_outputs():
     done = nbval(TOUR)
     assert done.returncode == 0, done.stdout
     assert f"{len(cells)} passed" in done.stdout
+
+
+def test_the_inline_panel_compares_cleanly(tmp_path):
+    sources = ["%load_ext ipy_torchenv\nimport torch\nmodel = torch.nn.Linear(2, 1)", "%torch_panel"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    nbformat.write(nbclient.execute(notebook), tmp_path / "panel.ipynb")
+    assert "`model` (Linear)" in notebook.cells[1].outputs[0].data["text/plain"]
+    assert "2 passed" in nbval(tmp_path / "panel.ipynb").stdout
 
 
 def test_a_wrong_stored_finding_fails(tmp_path):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipy_torchenv.api import inspection, settings
 from ipy_torchenv.core.errors import TorchEnvError
+from ipy_torchenv.core.facts import Tensor
 from ipy_torchenv.panel import protocol
 from ipy_torchenv.panel.ticker import Ticker
 from ipy_torchenv.shell.guard import guarded
@@ -38,6 +39,7 @@ class Hub:
         self._clients: dict[object, Client] = {}
         self._requests: deque[tuple[Client, object]] = deque()
         self._sending = threading.RLock()
+        self._uses_mps = False
         self._ticker = Ticker(self._send_memory)
         session.observers.append(self)
 
@@ -114,21 +116,31 @@ class Hub:
 
         shared = {"settings": contents.settings()}
         facts = inspection.survey_models({}) if scan and any(client.watch.visible for client in clients) else None
+        devices = {
+            shared["settings"]["device"]["value"],
+            *(each.device for each in (facts.of(Tensor) if facts else ())),
+        }
+        self._uses_mps |= any(device.startswith("mps") for device in devices)
         for client in clients:
             state: dict[str, Any] = dict(shared)
             if client.watch.visible:
                 state["check"] = contents.check(self._session.last_check, self._session.finished_cells())
                 if facts:
-                    state |= {"models": tree.models(facts, client.watch.open), "memory": _memory()}
+                    state |= {"models": tree.models(facts, client.watch.open), "memory": self._memory()}
             self._send(client, state)
 
     @guarded
     def _send_memory(self) -> None:
         # Also to a hidden view: its request to be served would wait behind the very cell that its user wants to watch.
         if self._session.ledger is not None:
-            memory = _memory()
+            memory = self._memory()
             for client in list(self._clients.values()):
                 self._send(client, {"memory": memory})
+
+    def _memory(self) -> list[dict[str, Any]]:
+        from ipy_torchenv.probe.memory import usage
+
+        return [each._asdict() for each in usage(with_mps=self._uses_mps)]
 
     def _send(self, client: Client, state: dict[str, Any]) -> None:
         with self._sending:
@@ -138,9 +150,3 @@ class Hub:
             if changed and client in self._clients.values():
                 client.send({"type": "state", "version": protocol.VERSION, "state": changed})
                 client.sent.update(changed)
-
-
-def _memory() -> list[dict[str, Any]]:
-    from ipy_torchenv.probe.memory import usage
-
-    return [each._asdict() for each in usage()]

@@ -29,29 +29,28 @@ class _Tree:
         self.parts = 0
         self._opened = opened
         self._held: Held = {}
-        self._home = ""
 
     def model(self, model: Module, held: Held) -> dict[str, Any]:
-        self._held, self._home = held, home_device(held)
+        self._held = held
         counts = Counter[str]()
         for tensor, kind in held.items():
             counts[kind] += tensor.elements
-        part = self._part(model, model.name, "", [])
+        part = self._part(model, model.name, "", [], home_device(held))
         if counts["unregistered"]:
             part["notes"].append(f"{counts['unregistered']:,} not registered")
         parameters = counts["trainable"] + counts["frozen"]
         return part | {"mode": mode_of(model), "trainable": counts["trainable"], "parameters": parameters}
 
-    def _part(self, thing: Thing, label: str, parent_id: str, notes: list[str]) -> dict[str, Any]:
+    def _part(self, thing: Thing, label: str, parent_id: str, notes: list[str], home: str) -> dict[str, Any]:
         # Made from the name, so that what is open stays open when the model is built again.
         own_id = hashlib.blake2s(f"{parent_id}{label}".encode(errors="replace"), digest_size=6).hexdigest()
         shares = Counter[str]()
         for tensor in self._tensors(thing):
             shares[tensor.device] += tensor.nbytes
-        strays = sorted(shares.keys() - {self._home})
+        strays = sorted(shares.keys() - {home})
         if strays:
             notes = [
-                f"mixed placement: also on {listing(strays)}" if len(shares) > 1 else f"not on {self._home}",
+                f"mixed placement: also on {listing(strays)}" if len(shares) > 1 else f"not on {home}",
                 *notes,
             ]
         members = _members(thing)
@@ -66,8 +65,11 @@ class _Tree:
             "size": len(members),
         }
         if own_id in self._opened:
+            home = next(iter(shares)) if len(shares) == 1 else home  # what is all elsewhere is marked once
             wanted = members[: min(self._opened[own_id], max(MOST_PARTS - self.parts, 0))]
-            part["children"] = [self._part(member, step, own_id, self._notes(thing, step)) for step, member in wanted]
+            part["children"] = [
+                self._part(member, step, own_id, self._notes(thing, step), home) for step, member in wanted
+            ]
         return part
 
     def _tensors(self, thing: Thing) -> list[Tensor]:

@@ -45,7 +45,11 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
         unseen = not value.thing and read.context.run == reads[-1].context.run and value not in retained
         happened = read in failing or not (read.context.testing or read.context.conditional)
         fetched_since = any(value in call.inputs and call.order > read.order for call in fetches)
-        if happened and not fetched_since and (_without_grad(value) or (unseen and is_intermediate(value))):
+        if (
+            happened
+            and not fetched_since
+            and (_without_grad(value) or (unseen and is_intermediate(value) and evidence.owners(value.reach)))
+        ):
             by_site.setdefault(read.site, []).append(read)
     reported: set[str] = set()
     for site, alike in reversed(by_site.items()):

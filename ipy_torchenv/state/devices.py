@@ -24,7 +24,7 @@ class _Missing(Exception):
 
 
 def accelerators() -> dict[str, int]:
-    """The accelerator types present, best first, with their counts. Initialises none."""
+    """The accelerator types present, best first, with their counts."""
     counts = {kind: _count(kind) for kind in (*_HARDWARE, "hpu", "mtia", torch_private.custom_backend_name())}
     return {kind: number for kind, number in counts.items() if number}
 
@@ -86,7 +86,7 @@ def _is_device_type(kind: str) -> bool:
 
 def _usable(kind: str, index: int | None) -> str:
     if kind in ("auto", "gpu"):
-        best = next(iter(accelerators()), None)
+        best = next((other for other in accelerators() if _works(other)), None)
         if best is None and kind == "gpu":
             built = [_why_absent(other) for other in _HARDWARE if _is_built(other)]
             raise _Missing("; ".join(built) or f"torch {torch.__version__} was built without GPU support")
@@ -119,9 +119,20 @@ def _count(kind: str) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return int(backend.device_count()) if backend is not None and backend.is_available() else 0
+            # `torch.cuda.is_available` starts the driver, after which a forked worker cannot use it. Counting does not.
+            is_there = backend is not None and (kind == "cuda" or backend.is_available())
+            return int(backend.device_count()) if backend is not None and is_there else 0
     except (AttributeError, RuntimeError, AssertionError):
         return 0
+
+
+def _works(kind: str) -> bool:
+    """A GPU may be counted although its driver is too old."""
+    try:
+        _allocate_on(kind)
+    except _Missing:
+        return False
+    return True
 
 
 def _is_built(kind: str) -> bool:
