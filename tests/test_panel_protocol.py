@@ -103,6 +103,12 @@ def test_a_large_model_arrives_folded_and_opens_by_pages(kernel, connect):
     assert [(part["label"], part["type"]) for part in opened] == [("weight", "2×1"), ("bias", "2")]
 
 
+def test_a_replay_buffer_is_not_scanned_to_its_end(kernel, connect):
+    kernel.ok("buffer = [(torch.ones(1), 0) for _ in range(5000)]\nmodel = nn.Linear(1, 1)")
+    models = connect().watch()
+    assert (models["count"], models["skipped"]) == (1, ["all but the first 1,000 items, in `buffer`"])
+
+
 def test_a_click_over_a_subshell_reaches_the_thread_of_the_cells(kernel, connect):
     if "kernel subshells" not in kernel.client.kernel_info(reply=True)["content"].get("supported_features", []):
         pytest.skip("this ipykernel has no subshells")
@@ -136,8 +142,10 @@ def test_memory_moves_while_a_cell_runs(kernel, connect):
     view.watch()
     before = view.state["memory"][-1]["used"]
     kernel.client.execute(
-        "import time\nbig = torch.ones(50_000_000)\nwhile True:\n    time.sleep(0.01)", stop_on_error=False
+        "import time\nbig = torch.ones(50_000_000)\nprint('made', flush=True)\nwhile True:\n    time.sleep(0.01)",
+        stop_on_error=False,
     )
+    view.until(lambda reply: "made" in reply["text"])
     view.until(lambda _: view.state["memory"][-1]["used"] > before + 150_000_000)
     kernel.manager.interrupt_kernel()
     assert kernel.value("big.nbytes") == 200_000_000

@@ -159,6 +159,22 @@ def test_it_follows_switches_reloads_restarts_and_a_second_tab(lab, new_tab):
     expect(lab.sidebar).to_contain_text("not loaded")
 
 
+def test_a_closed_notebook_and_a_reloaded_page_leave_no_client_behind(lab):
+    clients = (
+        "print(sum(c.target_name == 'ipy_torchenv.panel' for c in get_ipython().kernel.comm_manager.comms.values()))"
+    )
+    name = lab.open(lab.write())
+    lab.run(LOAD)
+    for leave in (lambda: lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()"), lab.page.reload):
+        expect(lab.status).to_be_visible()
+        lab.command("docmanager:save")
+        leave()
+        lab.settle()
+        lab.open(name)
+        expect(lab.status).to_be_visible()
+        assert lab.run(clients) == "1"
+
+
 def test_a_console_on_the_same_kernel_comes_and_goes(lab):
     name = lab.open(lab.write())
     lab.run(f"{LOAD}\n{MIXED}")

@@ -80,13 +80,13 @@ def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -
     return Placement(tuple(models), (*facts.skipped, *skipped))
 
 
-def survey_models(asked: Mapping[str, object], caller: FrameType | None = None) -> Facts:
+def survey_models(asked: Mapping[str, object], caller: FrameType | None = None, *, quick: bool = False) -> Facts:
     """The objects alone: no graph is walked and no source replayed."""
     from ipy_torchenv.probe.survey import survey
     from ipy_torchenv.source.parsing import loop_targets
 
     cells = notebook.current.finished_cells() if notebook.current else ()
-    return survey(_variables(caller), asked, incidental=loop_targets(run.text for run in cells))
+    return survey(_variables(caller), asked, incidental=loop_targets(run.text for run in cells), quick=quick)
 
 
 def rule_names(lists: Iterable[str]) -> list[str]:

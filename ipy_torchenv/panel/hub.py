@@ -115,7 +115,11 @@ class Hub:
         from ipy_torchenv.panel import contents, tree
 
         shared = {"settings": contents.settings()}
-        facts = inspection.survey_models({}) if scan and any(client.watch.visible for client in clients) else None
+        facts = (
+            inspection.survey_models({}, quick=True)
+            if scan and any(client.watch.visible for client in clients)
+            else None
+        )
         devices = {
             shared["settings"]["device"]["value"],
             *(each.device for each in (facts.of(Tensor) if facts else ())),

@@ -8,7 +8,7 @@ import types
 from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,11 +18,19 @@ from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing, index_step
 from ipy_torchenv.probe import tensors
 from ipy_torchenv.probe.classes import ClassView
 
-MOST_ITEMS = 20_000  # of one container
-MOST_OBJECTS = 200_000
+
+class Limits(NamedTuple):
+    items: int  # of one container
+    objects: int  # containers and plain objects in all
+
+
+ON_REQUEST = Limits(20_000, 200_000)
+AFTER_EACH_CELL = Limits(1_000, 10_000)  # a replay buffer must not make every cell slow
+
 MOST_DEPTH = 64
 MOST_LIBRARY_DEPTH = 2  # enough for `loader.dataset.tensors`, and stops short of all that a figure holds
 
+_INERT_FACTOR = 100  # numbers and strings are that much quicker to pass over
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _INERT = (
     *(str, bytes, bytearray, int, float, complex, range, type, types.NoneType, property, staticmethod, classmethod),
@@ -37,7 +45,9 @@ _BY_KEY = (nn.ModuleDict, nn.ParameterDict)
 
 
 class Scanner:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._opened = 0
         self.found: dict[int, tuple[Any, Thing]] = {}  # holds each object, so that no id is reused meanwhile
         self.leaves: list[Tensor] = []
         self.cut_short: dict[Thing, str] = {}
@@ -101,9 +111,10 @@ class Scanner:
             self._open_optimizer(thing, view.attributes(value))
         elif depth > MOST_DEPTH:
             self.cut_short[thing] = f"what is nested more than {MOST_DEPTH} deep"
-        elif len(self.found) > MOST_OBJECTS:
-            self.cut_short[thing] = f"what lies beyond the first {MOST_OBJECTS:,} objects"
+        elif self._opened >= self._limits.objects:
+            self.cut_short[thing] = f"what lies beyond the first {self._limits.objects:,} objects"
         else:
+            self._opened += 1
             items = self._items(value, thing, view) if thing.is_container else []
             attributes = [(f".{name}", item) for name, item in view.attributes(value).items()]
             thing.members = self._things([*attributes, *items], depth, library_depth)
@@ -111,14 +122,18 @@ class Scanner:
     def _items(self, value: Any, thing: Thing, view: ClassView) -> list[tuple[str, object]]:
         base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
         try:
-            if not any(map(self._view, set(map(type, dict.values(value) if base is dict else base.__iter__(value))))):
+            values = dict.values(value) if base is dict else base.__iter__(value)
+            is_inert = not any(map(self._view, set(map(type, islice(values, _INERT_FACTOR * self._limits.items)))))
+            if is_inert and base.__len__(value) <= _INERT_FACTOR * self._limits.items:
                 return []
-            pairs = list(islice(dict.items(value) if base is dict else enumerate(base.__iter__(value)), MOST_ITEMS))
+            pairs = list(
+                islice(dict.items(value) if base is dict else enumerate(base.__iter__(value)), self._limits.items)
+            )
         except RuntimeError:
             self.cut_short[thing] = "what another thread was changing"
             return []
-        if base.__len__(value) > MOST_ITEMS:
-            self.cut_short[thing] = f"all but the first {MOST_ITEMS:,} items"
+        if base.__len__(value) > self._limits.items:
+            self.cut_short[thing] = f"all but the first {self._limits.items:,} items"
         if base is tuple and len(view.fields) == len(pairs):
             return [(f".{name}", item) for name, (_, item) in zip(view.fields, pairs, strict=True)]
         return [(_key_step(key, position), item) for position, (key, item) in enumerate(pairs)]

@@ -10,7 +10,7 @@ from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.probe import error as errors
 from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
-from ipy_torchenv.probe.objects import Scanner, pyro_parameters
+from ipy_torchenv.probe.objects import AFTER_EACH_CELL, ON_REQUEST, Scanner, pyro_parameters
 
 
 def survey(
@@ -20,9 +20,10 @@ def survey(
     incidental: Container[str] = (),
     error: BaseException | None = None,
     graphs: bool = False,
+    quick: bool = False,
 ) -> Facts:
     """`incidental` variables, such as those of loops, name an object only if nothing else does."""
-    scanner = Scanner()
+    scanner = Scanner(AFTER_EACH_CELL if quick else ON_REQUEST)
     with torch_private.no_torch_function():
         facts = Facts({}, scanner.scan(asked), [], scanner.leaves)
         facts.variables = scanner.scan(variables)

@@ -25,6 +25,7 @@ export class KernelLink {
     _context.statusChanged.connect(this._onStatus, this);
     _context.connectionStatusChanged.connect(this._onConnection, this);
     _context.iopubMessage.connect(this._onMessage, this);
+    _context.disposed.connect(this._close, this); // the last moment at which it can still send
     addEventListener("pagehide", this._close);
     void this._connect();
   }
@@ -38,6 +39,8 @@ export class KernelLink {
     if (content?.status === "error") {
       const advice = content.ename === "ModuleNotFoundError" ? " Install it in this kernel's environment." : "";
       this.model.reset("not-loaded", `${content.ename}: ${content.evalue}.${advice}`);
+    } else if (this.model.phase === "loading") {
+      await this._connect(); // it was loaded already, so nothing was announced
     }
   }
 
