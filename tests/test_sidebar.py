@@ -1,5 +1,6 @@
 """The sidebar and the inline widget in Chromium, against a real JupyterLab and Notebook."""
 
+import re
 import shutil
 
 import pytest
@@ -218,9 +219,34 @@ def test_the_inline_widget(lab):
     expect(chosen_grad(lab.sidebar)).to_have_text("no_grad")
     assert lab.run(f"{MIXED}\nprint(torch.is_grad_enabled())") == "False"
     expect(inline).to_contain_text("mixed placement")
-    lab.with_session("await session.restartKernel()")
-    expect(inline).to_contain_text("connection to the kernel is lost")
-    expect(inline).not_to_contain_text("mixed placement")
+    inline.get_by_label("Default device").press("m")  # which is also the shortcut that makes a cell Markdown
+    expect(lab.status).to_have_text("meta · no_grad")
+
+    for ending in (
+        lambda: lab.run("%reload_ext ipy_torchenv"),
+        lambda: lab.with_session("await session.restartKernel()"),
+        lambda: lab.with_session("await session.shutdown()"),
+    ):
+        lab.command("notebook:clear-all-cell-outputs")
+        expect(inline).to_have_count(0)
+        lab.run(f"{LOAD}\n{MIXED}\n%torch_panel")
+        inline.scroll_into_view_if_needed()
+        expect(inline).to_contain_text("49 trainable")
+        ending()
+        expect(inline).to_contain_text("Run this cell again")
+        expect(inline).not_to_contain_text("trainable")
+
+
+def test_loading_can_be_tried_again_after_an_interrupt(lab):
+    lab.open(lab.write())
+    load = lab.sidebar.get_by_role("button", name="Load the extension")
+    expect(load).to_be_visible()
+    lab.start("import time\nprint('started', flush=True)\ntime.sleep(600)")
+    lab.page.wait_for_function("lastCell.outputs.length")
+    load.click()
+    expect(lab.sidebar).to_contain_text("Loading the extension")
+    lab.with_session("await session.session.kernel.interrupt()")
+    expect(lab.sidebar).to_contain_text(re.compile("not loaded|not imported"))
 
 
 def test_notebook_7(new_tab):

@@ -28,4 +28,4 @@ def torch_panel() -> object:
         return _Text(text)
     from ipy_torchenv.panel.widget import Panel
 
-    return Panel(current.hub(), text)
+    return Panel(text)

@@ -128,7 +128,7 @@ def _notebook_history(current: Notebook) -> tuple[Flow, BaseException | None]:
     cells = [*current.finished_cells(), *filter(None, [current.running_cell()])]
     error = current.last_error()
     failed = None if error is None else failed_cell(cells, error, current.to_python)
-    if error is None or failed is None:
+    if error is None or failed is None or isinstance(error, KeyboardInterrupt):
         return replay_cells(cells, current.to_python), None
     return replay_cells(cells, current.to_python, failed, trail(error)), error
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anywidget
 
+from ipy_torchenv.api import notebook
 from ipy_torchenv.core.errors import TorchEnvError
-
-if TYPE_CHECKING:
-    from ipy_torchenv.panel.hub import Hub
 
 _BUNDLE = Path(__file__).with_name("static") / "widget.js"
 
@@ -18,14 +16,14 @@ _BUNDLE = Path(__file__).with_name("static") / "widget.js"
 class Panel(anywidget.AnyWidget):
     """Shows the live view where widgets work, and `text` everywhere else."""
 
-    def __init__(self, hub: Hub, text: str) -> None:
+    def __init__(self, text: str) -> None:
         if not _BUNDLE.exists():
             raise TorchEnvError(
                 "this installation was built without the panel; reinstall without IPY_TORCHENV_NO_PANEL"
             )
         self._esm = _BUNDLE.read_text("utf-8")
         super().__init__()
-        self._hub, self._text = hub, text
+        self._text = text
         self.on_msg(self._receive)
 
     def __repr__(self) -> str:
@@ -36,8 +34,13 @@ class Panel(anywidget.AnyWidget):
         return data | {"text/plain": self._text}, metadata  # anywidget would shorten it
 
     def _receive(self, _: object, message: object, buffers: object) -> None:
+        current = notebook.current  # the widget may outlive the extension, or see it reloaded
         match message:
-            case {"client": str(client), "request": None}:
-                self._hub.forget((self, client))
-            case {"client": str(client), "request": request}:
-                self._hub.receive((self, client), lambda reply: self.send({"client": client, "reply": reply}), request)
+            case {"client": str(client)} if current is None:
+                self.send({"client": client, "reply": {"type": "closed"}})
+            case {"client": str(client), "request": None} if current:
+                current.hub().forget((self, client))
+            case {"client": str(client), "request": request} if current:
+                current.hub().receive(
+                    (self, client), lambda reply: self.send({"client": client, "reply": reply}), request
+                )

@@ -22,6 +22,7 @@ export async function goTo(panel: NotebookPanel | ConsolePanel, place: Place): P
     cell.node.scrollIntoView({ block: "center" });
     return true;
   }
+  cell.inputHidden = false;
   panel.content.deselectAll();
   panel.content.activeCellIndex = cells.indexOf(cell);
   await panel.content.scrollToCell(cell, "center");

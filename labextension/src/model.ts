@@ -8,6 +8,7 @@ export type Phase =
   | "not-python"
   | "dead"
   | "disconnected"
+  | "ended"
   | "connecting"
   | "not-loaded"
   | "loading"
@@ -63,6 +64,7 @@ export class PanelModel {
     } else {
       this.phase = "live";
       this.state = { ...this.state, ...reply.state };
+      this.error = reply.state.models || reply.state.check ? "" : this.error;
       this.refreshing &&= !reply.state.models;
     }
     this._changed();

@@ -55,9 +55,16 @@ export class Region {
       return;
     }
     this._drawn = current;
-    const focused = this.node.querySelector<HTMLElement>(":focus")?.dataset.key;
+    const controls = () => [...this.node.querySelectorAll<HTMLElement>("[data-key]")];
+    const position = controls().findIndex((control) => control.matches(":focus"));
+    const key = controls()[position]?.dataset.key;
     this.node.replaceChildren(...present(draw()));
-    const controls = focused ? [...this.node.querySelectorAll<HTMLElement>("[data-key]")] : [];
-    controls.find((control) => control.dataset.key === focused)?.focus({ preventScroll: true });
+    if (key) {
+      // If the control is gone, as the last "Show more" is, the focus goes to what took its place.
+      const now = controls();
+      (now.find((control) => control.dataset.key === key) ?? now[position] ?? now.at(-1))?.focus({
+        preventScroll: true,
+      });
+    }
   }
 }

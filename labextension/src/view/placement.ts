@@ -88,7 +88,10 @@ function children(model: PanelModel, part: Part): Child {
 }
 
 function more(model: PanelModel, id: string, shown: number, count: number): HTMLElement | false {
-  const label = `Show ${Math.min(PAGE, count - shown)} more of ${(count - shown).toLocaleString("en")}`;
+  const label =
+    count - shown > PAGE
+      ? `Show ${PAGE} more of ${(count - shown).toLocaleString("en")}`
+      : `Show ${count - shown} more`;
   return shown < count && button("link", `more ${id}`, () => model.showMore(id, shown), label);
 }
 

@@ -14,6 +14,7 @@ const MESSAGES: Record<Exclude<Phase, "live">, string> = {
   "not-python": "This kernel does not run Python.",
   dead: "The kernel has stopped. Restart it to go on.",
   disconnected: "The connection to the kernel is lost.",
+  ended: "The kernel or the extension has been stopped since. Run this cell again.",
   connecting: "Waiting for the kernel…",
   "not-loaded": "The extension is not loaded in this kernel. `%load_ext ipy_torchenv` loads it.",
   loading: "Loading the extension…",
