@@ -256,7 +256,7 @@ def test_notebook_7(new_tab):
     tab.run(f"{LOAD}\n{MIXED}")
     tab.page.get_by_role("menuitem", name="View").click()
     tab.page.get_by_text("Right Sidebar", exact=True).click()
-    tab.page.get_by_text("Show PyTorch", exact=True).click()
+    tab.page.locator(".lm-Menu").get_by_text("Show PyTorch", exact=True).click()
     expect(tab.sidebar).to_contain_text("mixed placement")
     tab.sidebar.get_by_role("button", name="no_grad").click()
     assert tab.run("print(torch.is_grad_enabled())") == "False"
