@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from ipy_torchenv.core.walking import breadth_first
+
 Kind = TypeVar("Kind", bound="Thing")
 
 
@@ -35,27 +37,16 @@ class Thing:
 
     def within(self) -> Iterator[Thing]:
         """Itself and everything that it holds, each once."""
-        queue: list[Thing] = [self]
-        seen = {self}
-        for thing in queue:
-            yield thing
-            fresh = [member for member in dict.fromkeys(thing.members.values()) if member not in seen]
-            seen.update(fresh)
-            queue += fresh
+        return breadth_first(self, lambda thing: thing.members.values())
 
     def contents(self, kind: type[Kind]) -> list[Kind]:
         """Itself if it is of this kind, or else those in the containers and plain objects below it."""
-        found: list[Kind] = []
-        queue: list[Thing] = [self]
-        seen = {self}
-        for thing in queue:
-            if isinstance(thing, kind):
-                found.append(thing)
-            elif type(thing) is Thing and (thing.is_container or thing.user_defined):
-                fresh = [member for member in dict.fromkeys(thing.members.values()) if member not in seen]
-                seen.update(fresh)
-                queue += fresh
-        return found
+
+        def inside(thing: Thing) -> Iterable[Thing]:
+            is_plain = type(thing) is Thing and (thing.is_container or thing.user_defined)
+            return thing.members.values() if is_plain else ()
+
+        return [thing for thing in breadth_first(self, inside) if isinstance(thing, kind)]
 
 
 class Overwritten(NamedTuple):
@@ -71,7 +62,6 @@ class Graph:
     reach: int  # the bits of the leaves that backward would reach
     freed: bool = False
     overwritten: Overwritten | None = None
-    holds_saved: bool = False  # some of it has not been through backward
     hidden: str = ""  # why part of it could not be examined
     # Measured only for a tensor that the user asked about.
     nodes: int = 0
@@ -125,12 +115,7 @@ class Module(Thing):
 
     @cached_property
     def tree(self) -> list[Module]:
-        modules, seen = [self], {self}
-        for module in modules:
-            fresh = [child for child in dict.fromkeys(module.children.values()) if child not in seen]
-            seen.update(fresh)
-            modules += fresh
-        return modules
+        return list(breadth_first(self, lambda module: module.children.values()))
 
     @cached_property
     def all_parameters(self) -> list[Tensor]:

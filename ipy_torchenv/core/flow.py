@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from ipy_torchenv.core.facts import Code, Thing
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.units import Site, Unit
+from ipy_torchenv.core.walking import breadth_first
+from ipy_torchenv.core.wording import shortened
 
 _LONGEST_LABEL = 48
 
@@ -101,8 +103,7 @@ class Value:
         """The best words for it: the live object's name, a name that it once had, or its expression."""
         if self.thing and self.thing.name and not self.thing.local:
             return self.thing.name
-        text = self.name or self.site.text
-        return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+        return shortened(self.name or self.site.text, _LONGEST_LABEL)
 
     @property
     def current(self) -> Value:
@@ -118,13 +119,7 @@ class Value:
 
     def ancestry(self, through: Callable[[Value], bool] = lambda _: True) -> Iterator[Value]:
         """Itself and what it was made from, nearest first. Goes no further than a value that fails `through`."""
-        queue, seen = [self], {self}
-        for value in queue:
-            yield value
-            if through(value):
-                fresh = [source for source in dict.fromkeys(value.inputs) if source not in seen]
-                seen.update(fresh)
-                queue += fresh
+        return breadth_first(self, lambda value: value.inputs if through(value) else ())
 
     def between(self, source: Value) -> list[Value]:
         """The values on the ways from `source` to itself, in the order in which they were made."""

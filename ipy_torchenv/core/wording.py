@@ -29,3 +29,7 @@ def quoted(names: Sequence[str], most: int = 3) -> str:
 
 def agree(number: int, singular: str, plural: str) -> str:
     return singular if number == 1 else plural
+
+
+def shortened(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"

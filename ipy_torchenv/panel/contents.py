@@ -9,11 +9,10 @@ from ipy_torchenv.api import settings as state
 from ipy_torchenv.core.cells import CellRun, LastCheck
 from ipy_torchenv.core.findings import Finding
 from ipy_torchenv.render import report
+from ipy_torchenv.render.panel import SHOWN_KEYS
 from ipy_torchenv.state import devices
 
 MOST_FINDINGS = 50
-
-SHOWN_KEYS = ("device", "grad", "dtype", "autocast")
 
 
 def settings() -> dict[str, Any]:

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ipy_torchenv.core.facts import Facts, Module, Tensor, Thing
-from ipy_torchenv.core.wording import listing
-from ipy_torchenv.probe.placement import Held, held_by, home_device, mode_of
+from ipy_torchenv.core.wording import listing, shortened
+from ipy_torchenv.probe.placement import Held, held_by, home_device, mode_of, share_of
 
 FIRST_MODELS = 20
 MOST_PARTS = 5_000
@@ -45,7 +45,7 @@ class _Tree:
         # Made from the name, so that what is open stays open when the model is built again.
         own_id = hashlib.blake2s(f"{parent_id}{label}".encode(errors="replace"), digest_size=6).hexdigest()
         shares = Counter[str]()
-        for tensor in self._tensors(thing):
+        for tensor in share_of(thing, self._held):
             shares[tensor.device] += tensor.nbytes
         strays = sorted(shares.keys() - {home})
         if strays:
@@ -72,13 +72,9 @@ class _Tree:
             ]
         return part
 
-    def _tensors(self, thing: Thing) -> list[Tensor]:
-        below = [tensor for module in thing.contents(Module) for tensor in held_by(module)]
-        return [tensor for tensor in dict.fromkeys([*below, *thing.contents(Tensor)]) if tensor in self._held]
-
     def _notes(self, holder: Thing, step: str) -> list[str]:
         member = holder.members[step]
-        kinds = {self._held[tensor] for tensor in self._tensors(member)}
+        kinds = set(share_of(member, self._held).values())
         notes = []
         if isinstance(holder, Module) and step in holder.plain and kinds & {"unregistered", "attributes"}:
             notes.append("not registered")
@@ -108,4 +104,4 @@ def _type(thing: Thing) -> str:
 
 def _short(text: str) -> str:
     text = text.encode(errors="replace").decode()  # a lone surrogate in a key could not be sent
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+    return shortened(text, _LONGEST_LABEL)

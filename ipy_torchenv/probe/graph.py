@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Graph, Overwritten, Tensor
+from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.probe import anchors, saved, tensors
 from ipy_torchenv.probe.objects import Scanner
 
@@ -21,7 +21,6 @@ class _Below(NamedTuple):
     reach: int = 0
     freed: bool = False
     overwritten: Overwritten | None = None
-    holds_saved: bool = False
     hidden: str = ""
 
     def merged(self, other: _Below) -> _Below:
@@ -29,14 +28,12 @@ class _Below(NamedTuple):
             self.reach | other.reach,
             self.freed or other.freed,
             self.overwritten or other.overwritten,
-            self.holds_saved or other.holds_saved,
             self.hidden or other.hidden,
         )
         return self if both == self else other if both == other else _Below(*both)
 
 
 _PLAIN = _Below()
-_INTACT = _Below(holds_saved=True)
 
 
 class GraphWalker:
@@ -87,7 +84,7 @@ class GraphWalker:
             elif length > run:
                 run = length
         own = self._own(node, state.freed)
-        if own is not _PLAIN and not (own is _INTACT and state.holds_saved):
+        if own is not _PLAIN:
             state = own.merged(state)
         self._unanchored[node] = run + 1
         self._below[node] = state
@@ -105,8 +102,8 @@ class GraphWalker:
         found = saved.examine(node, slots, known_freed=known_freed)
         if found.overwritten is not None:
             owner = self._by_storage.get((torch_private.storage_of(found.overwritten) or (0, 0))[0])
-            return _Below(0, found.freed, Overwritten(kind, tensors.shape_of(found.overwritten), owner), True)
-        return _Below(freed=True) if found.freed else _INTACT if found.tensors or found.hooked else _PLAIN
+            return _Below(0, found.freed, Overwritten(kind, tensors.shape_of(found.overwritten), owner))
+        return _Below(freed=True) if found.freed else _PLAIN
 
     def _slots_of(self, node: Any) -> tuple[str, ...]:
         if type(node) not in self._slots:
@@ -126,7 +123,7 @@ class GraphWalker:
         storages: dict[int, int] = {}
         weights: set[int] = set()
         readable = torch_private.can_read_saved_tensors()
-        for node in _reachable(root):
+        for node in breadth_first(root, _children):
             graph.nodes += 1
             devices.update(torch_private.output_devices(node))
             if type(node).__name__ == "AccumulateGrad":
@@ -143,13 +140,3 @@ class GraphWalker:
 
 def _children(node: Any) -> list[Any]:
     return [child for child, _ in node.next_functions if child is not None]
-
-
-def _reachable(root: Any) -> Iterator[Any]:
-    pending, seen = [root], {root}
-    while pending:
-        yield (node := pending.pop())
-        for child in _children(node):
-            if child not in seen:
-                seen.add(child)
-                pending.append(child)

@@ -91,6 +91,12 @@ def held_by(thing: Thing) -> Held:
     return held
 
 
+def share_of(part: Thing, held: Held) -> Held:
+    """Those of a model's tensors that are in one of its parts."""
+    below = [tensor for module in part.contents(Module) for tensor in held_by(module)]
+    return {tensor: held[tensor] for tensor in [*below, *part.contents(Tensor)] if tensor in held}
+
+
 def mode_of(thing: Thing) -> str:
     modules = [inner for module in thing.contents(Module) for inner in module.tree if inner.initialised]
     modes = {"train" if module.training else "eval" for module in modules}
@@ -164,8 +170,7 @@ class _Table:
         return [row for run in _runs(parts) for row in run]
 
     def _part(self, thing: Thing, name: str, depth: int, holder: Thing, step: str) -> list[Row]:
-        below = [tensor for module in thing.contents(Module) for tensor in held_by(module)]
-        held = {tensor: self._held[tensor] for tensor in [*below, *thing.contents(Tensor)] if tensor in self._held}
+        held = share_of(thing, self._held)
         is_plain = isinstance(holder, Module) and step in holder.plain
         if is_plain:
             held = {tensor: kind for tensor, kind in held.items() if kind in ("unregistered", "attributes")}

@@ -13,10 +13,8 @@ from ipy_torchenv.probe.classes import unwrapped_code
 
 
 class Saved(NamedTuple):
-    tensors: tuple[torch.Tensor, ...] = ()
     freed: bool = False
     overwritten: torch.Tensor | None = None
-    hooked: bool = False  # packed by a hook, as under checkpointing; it counts as intact
 
 
 def held(node: Any, slots: tuple[str, ...]) -> Iterator[torch.Tensor]:
@@ -31,17 +29,14 @@ def held(node: Any, slots: tuple[str, ...]) -> Iterator[torch.Tensor]:
 
 def examine(node: Any, slots: tuple[str, ...], *, known_freed: bool) -> Saved:
     """Asking torch about a freed slot costs an exception, so `known_freed` leaves empty slots alone."""
-    kept: list[torch.Tensor] = []
-    freed, overwritten, hooked = False, None, False
+    freed, overwritten = False, None
     for slot in slots:
         present: list[torch.Tensor] = []
         try:
             values = list(torch_private.raw_saved(node, slot))
             if any(packed for _, packed in values):
-                hooked = True
-                continue
+                continue  # packed by a hook, as under checkpointing; it counts as intact
             present = [value for value, _ in values if value is not None]
-            kept += present
             if present or not (known_freed or freed):
                 torch_private.unpack_saved(node, slot)
         except RuntimeError as error:
@@ -49,7 +44,7 @@ def examine(node: Any, slots: tuple[str, ...], *, known_freed: bool) -> Saved:
                 overwritten = _named_by(str(error), present)
             elif "second time" in str(error):
                 freed = _needs_saved(node)
-    return Saved(tuple(kept), freed, overwritten, hooked)
+    return Saved(freed, overwritten)
 
 
 def _named_by(message: str, candidates: list[torch.Tensor]) -> torch.Tensor | None:

@@ -7,7 +7,9 @@ from ipy_torchenv.core.findings import ReportData
 from ipy_torchenv.core.placement import PlacementData
 from ipy_torchenv.render import placement, report
 
+SHOWN_KEYS = ("device", "grad", "dtype", "autocast")
+
 
 def text(environment: EnvironmentData, models: PlacementData, last_check: ReportData | None) -> str:
-    state = " · ".join(f"{key} {environment[key]}" for key in ("device", "grad", "dtype", "autocast"))
+    state = " · ".join(f"{key} {environment[key]}" for key in SHOWN_KEYS)
     return "\n\n".join([state, placement.text(models), *([report.text(last_check)] if last_check else [])])

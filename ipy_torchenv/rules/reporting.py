@@ -8,7 +8,7 @@ from typing import Any
 
 from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing, bits_of
 from ipy_torchenv.core.findings import MOST_SUBJECTS, SEVERITIES, Finding, Reach, ReportData, TensorSummary
-from ipy_torchenv.core.wording import count
+from ipy_torchenv.core.wording import count, shortened
 from ipy_torchenv.rules import RULES
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
@@ -110,4 +110,4 @@ def _checked(facts: Facts) -> tuple[str, ...]:
 
 def _headline(facts: Facts) -> str:
     text = f"{facts.error.type_name}: {facts.error.message}".split("\n")[0].rstrip(": ") if facts.error else ""
-    return text if len(text) <= _LONGEST_ERROR else text[: _LONGEST_ERROR - 1] + "…"
+    return shortened(text, _LONGEST_ERROR)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Module, Tensor, Thing, bits_of
 from ipy_torchenv.core.findings import Severity
-from ipy_torchenv.core.flow import Binding
 from ipy_torchenv.core.wording import agree, count, quoted
 from ipy_torchenv.rules.common import operands
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
@@ -78,7 +77,7 @@ def _hidden_layers(evidence: Evidence, attribute: PlainAttribute) -> Diagnosis |
         [attribute.name],
         f"`{attribute.name}` is {_what(attribute.held)}, so `{model.name}` does not own "
         + ("it" if isinstance(attribute.held, Module) else in_it),
-        _fix(attribute.held, attribute.assignment),
+        _fix(attribute),
         attribute.location,
         f"{agree(len(layers), 'Its', 'Their')} {count(len(missing), 'parameter')} {agree(len(missing), 'is', 'are')} "
         f"missing from `{model.name}.parameters()`: {harm}, `.to()` does not move them.",
@@ -128,7 +127,8 @@ def _what(held: Thing) -> str:
     return f"a plain {held.type_name}" if held.is_container else f"a plain `{held.type_name}` object"
 
 
-def _fix(held: Thing, assignment: Binding | None) -> str:
+def _fix(attribute: PlainAttribute) -> str:
+    held, assignment = attribute.held, attribute.assignment
     if isinstance(held, Module):
         return "assign the layer to `self` in `__init__`"
     if not held.is_container:
@@ -136,7 +136,7 @@ def _fix(held: Thing, assignment: Binding | None) -> str:
     wrapper = "nn.ModuleDict" if "dict" in held.type_name.lower() else "nn.ModuleList"
     if not all(isinstance(member, Module) for member in held.members.values()):
         return f"use an `{wrapper}` for it, and an `nn.ModuleList` or `nn.ModuleDict` for each container inside it"
-    text = (assignment.site.assigned if assignment else None) or "..."
+    text = attribute.assigned
     if text.endswith(","):
         return "remove the comma at the end of the line, which makes a tuple"
     text = "" if text in ("[]", "{}", "()", "list()", "dict()", "OrderedDict()") else text

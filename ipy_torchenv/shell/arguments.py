@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.display import display
 
 from ipy_torchenv.core.errors import TorchEnvError, unknown
 
@@ -71,6 +72,13 @@ def parse(magic: str, line: str, variables: Container[str] = ()) -> tuple[Namesp
         else:
             rest.append(word)
     return _parsers[magic].parse_args(given), " ".join(rest)
+
+
+def shown(options: Namespace, result: object) -> object:
+    """Carries out `-q` and `-o`."""
+    if not options.q:
+        display(result)
+    return result if options.o else None
 
 
 def _words(line: str) -> Iterator[str]:

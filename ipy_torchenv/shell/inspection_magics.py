@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
-from IPython.display import display
 
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.shell import expressions
-from ipy_torchenv.shell.arguments import OUTPUT, QUIET, Option, parse, takes
+from ipy_torchenv.shell.arguments import OUTPUT, QUIET, Option, parse, shown, takes
 from ipy_torchenv.shell.refusals import as_usage_errors
 
 if TYPE_CHECKING:
@@ -60,10 +58,10 @@ class InspectionMagics(Magics):
             if options.explain:
                 if text or len(options.explain) > 1:
                     raise TorchEnvError("`--explain` takes one rule and no expressions")
-                return _shown(options, inspection.explain(options.explain[0]))
+                return shown(options, inspection.explain(options.explain[0]))
             ignored = inspection.rule_names(options.ignore or [])
             report = inspection.check_named(_evaluated(text, variables), ignored)
-            result = _shown(options, report)
+            result = shown(options, report)
             if options.strict:
                 inspection.require_clean(report, brief=not options.q)
             return result
@@ -89,14 +87,8 @@ class InspectionMagics(Magics):
         with as_usage_errors():
             variables = expressions.visible(self._shell, local_ns)
             options, text = parse("torch_params", line, variables)
-            return _shown(options, inspection.params_named(_evaluated(text, variables)))
+            return shown(options, inspection.params_named(_evaluated(text, variables)))
 
 
 def _evaluated(text: str, variables: Mapping[str, Any]) -> dict[str, object]:
     return {source: expressions.evaluate(source, variables) for source in dict.fromkeys(expressions.split(text))}
-
-
-def _shown(options: Namespace, result: object) -> object:
-    if not options.q:
-        display(result)
-    return result if options.o else None

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
-from IPython.display import display
 
 import ipy_torchenv
 from ipy_torchenv.core.errors import TorchEnvError
-from ipy_torchenv.shell.arguments import OUTPUT, QUIET, parse, takes
+from ipy_torchenv.shell.arguments import OUTPUT, QUIET, parse, shown, takes
 from ipy_torchenv.shell.refusals import as_usage_errors
 
 
@@ -31,7 +30,4 @@ class PanelMagics(Magics):
             options, rest = parse("torch_panel", line)
             if rest:
                 raise TorchEnvError(f"`%torch_panel` shows the whole kernel; did you mean `%torch_params {rest}`?")
-            shown = ipy_torchenv.torch_panel()
-        if not options.q:
-            display(shown)
-        return shown if options.o else None
+            return shown(options, ipy_torchenv.torch_panel())

@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
-from IPython.display import display
 
 import ipy_torchenv
 from ipy_torchenv.core.cells import REST_OF_CELL
 from ipy_torchenv.core.errors import TorchEnvError, unknown
 from ipy_torchenv.core.keys import KEYS, RESET
 from ipy_torchenv.shell import expressions
-from ipy_torchenv.shell.arguments import OUTPUT, QUIET, Option, parse, takes
+from ipy_torchenv.shell.arguments import OUTPUT, QUIET, Option, parse, shown, takes
 from ipy_torchenv.shell.refusals import as_usage_errors
 
 if TYPE_CHECKING:
@@ -141,10 +140,7 @@ class StateMagics(Magics):
             if options.reset:
                 values = {**RESET, **values}
             if cell is None:
-                environment = ipy_torchenv.set_env(**values)
-                if not options.q:
-                    display(environment)
-                return environment if options.o else None
+                return shown(options, ipy_torchenv.set_env(**values))
             if not values:
                 raise TorchEnvError("give a setting for the cell, as in `%%torch_env dtype=float64`")
         return self._for_cell(values, cell, options)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ipy_torchenv.core.facts import Module, Thing
-from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.findings import SEVERITIES, Location
 from ipy_torchenv.core.flow import Binding
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
@@ -56,7 +56,7 @@ def is_trained_otherwise(evidence: Evidence, bits: int) -> bool:
 
 def folded(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
     """One finding for the same attribute in several instances of a class."""
-    first, *others = sorted(diagnoses, key=lambda each: ("error", "warning", "hint").index(each.severity))
+    first, *others = sorted(diagnoses, key=lambda each: SEVERITIES.index(each.severity))
     rest = [each.subjects[0] for each in others]
     return first._replace(
         subjects=[*first.subjects, *rest],
