@@ -11,15 +11,17 @@ Importing this package imports no torch.
 from __future__ import annotations
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from ipy_torchenv.api.devices import memory, move, set_device
     from ipy_torchenv.api.inline_panel import torch_panel
     from ipy_torchenv.api.inspection import check, explain, params
-    from ipy_torchenv.api.results import Environment, Explanation, Placement, Report
-    from ipy_torchenv.api.settings import env, nograd, reset_env, set_device, set_env, using
+    from ipy_torchenv.api.results import Environment, Explanation, Memory, Move, Placement, Report
+    from ipy_torchenv.api.settings import env, nograd, reset_env, set_env, using
     from ipy_torchenv.core.errors import CheckFailed, TorchEnvError
     from ipy_torchenv.core.findings import Finding, Location
 
@@ -31,12 +33,16 @@ __all__ = [
     "Explanation",
     "Finding",
     "Location",
+    "Memory",
+    "Move",
     "Placement",
     "Report",
     "TorchEnvError",
     "check",
     "env",
     "explain",
+    "memory",
+    "move",
     "nograd",
     "params",
     "reset_env",
@@ -46,7 +52,10 @@ __all__ = [
     "using",
 ]
 
-_PUBLIC_MODULES = ("core.errors", "core.findings", "api.results", "api.settings", "api.inspection", "api.inline_panel")
+_PUBLIC_MODULES = (
+    *("core.errors", "core.findings", "api.results"),
+    *("api.settings", "api.devices", "api.inspection", "api.inline_panel"),
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -54,7 +63,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         for path in _PUBLIC_MODULES:
             module = import_module(f"{__name__}.{path}")
-            if hasattr(module, name):
+            if hasattr(module, name) and not isinstance(getattr(module, name), ModuleType):
                 return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

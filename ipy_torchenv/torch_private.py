@@ -7,15 +7,38 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.utils._device import DeviceContext as DeviceContext
+from torch.utils._device import _device_constructors
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 RAW_PREFIX = "_raw_saved_"
 
 TENSOR_BASE: Any = getattr(torch._C, "TensorBase", torch.Tensor)
+
+# Without these there is no device mode. They are bound here since it calls them for every op.
+device_constructors = _device_constructors
+pop_mode = torch._C._pop_torch_function_stack
+push_mode = torch._C._push_on_torch_function_stack
+mode_depth = torch._C._len_torch_function_stack
+mode_at = torch._C._get_function_stack_at
+
+# Where the device mode wraps torch. It does without any that is missing.
+RUN_BACKWARD, START_LOADER, NEXT_INDEX = "_engine_run_backward", "_get_iterator", "_next_index"
+GATHER_GROUP = "_init_group"
+WorkersIterator = getattr(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter", None)
+
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
+_BREAK_TAKES_REASON = torch.__version__ >= "2.8"
 
 
 def no_torch_function() -> AbstractContextManager[Any]:
@@ -30,17 +53,87 @@ def function_modes() -> list[Any]:
 
 def device_modes() -> list[Any]:
     """The modes that redirect factories, innermost last. `torch.get_default_device` would initialise CUDA."""
-    modes = function_modes()
-    if not modes:
-        return []
-    from torch.utils._device import DeviceContext
-
-    return [mode for mode in modes if isinstance(mode, DeviceContext)]
+    return [mode for mode in function_modes() if isinstance(mode, DeviceContext)]
 
 
 def default_device_mode() -> Any:
     """The mode that `torch.set_default_device` installed in this thread, or None."""
     return getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+
+
+def set_default_device_mode(mode: Any) -> None:
+    """As `torch.set_default_device`, for a given mode. That call can then replace or remove it."""
+    torch.set_default_device(None)
+    if mode is not None:
+        mode.__enter__()
+        torch._GLOBAL_DEVICE_CONTEXT.device_context = mode
+
+
+def keep_from_compiler(function: Function, *, with_callees: bool = False) -> Function:
+    """Dynamo compiles any frame that starts below a compiled function. The public way out would import all of it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    return function
+
+
+def constant_to_compiler(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def break_graph(reason: str) -> None:
+    """In code that Dynamo is tracing, leaves the present op to run uncompiled."""
+    torch._dynamo.graph_break(msg=reason) if _BREAK_TAKES_REASON else torch._dynamo.graph_break()
+
+
+def schemas(name: str) -> list[Any]:
+    """The signatures of an ATen op."""
+    return list(torch._C._jit_get_schemas_for_operator(f"aten::{name}"))
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this is a view of, or itself."""
+    base: torch.Tensor | None = TENSOR_BASE._base.__get__(tensor)
+    return tensor if base is None else base
+
+
+def carry_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Hooks are listed on the Python object but attached to its data, so they must be attached again after a swap."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(source, table, None):
+            setattr(target, table, hooks)
+
+
+def retyped(data: torch.Tensor, cls: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
+    """A leaf of this class, made without its constructor."""
+    return torch.Tensor._make_subclass(cls, data, requires_grad)
+
+
+def overrides_moving(cls: type[torch.nn.Module]) -> bool:
+    return cls.to is not torch.nn.Module.to or cls._apply is not torch.nn.Module._apply
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor itself, or the indices and values of a sparse one."""
+    layout = TENSOR_BASE.layout.__get__(tensor)
+    if layout not in _SPARSE_PARTS:
+        return [tensor]
+    return [getattr(TENSOR_BASE, part)(TENSOR_BASE.detach(tensor)) for part in _SPARSE_PARTS[layout]]
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def watch_storage(storage: torch.UntypedStorage) -> Any:
+    """Something whose `expired()` says whether the memory has been freed."""
+    return torch.multiprocessing.reductions.StorageWeakRef(storage)
 
 
 def default_tensor_type_device() -> str:
@@ -60,7 +153,7 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int] | None:
     """The identity and size of a tensor's storage. `data_ptr` would not do: it is 0 on meta."""
     try:
         storage = TENSOR_BASE.untyped_storage(tensor)
-        return storage._cdata, storage.nbytes()
+        return storage_key(storage), storage.nbytes()
     except (RuntimeError, ValueError, AttributeError):  # sparse, mkldnn and lazy tensors have none
         return None
 
@@ -110,6 +203,19 @@ def unpack_saved(node: Any, slot: str) -> None:
 def custom_function(node: Any) -> Any:
     """The `torch.autograd.Function` behind a node, or None for a built-in op."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def edge_device(node: Any, number: int) -> torch.device | None:
+    """The device on which a node expects a gradient. Asking a custom function's node can crash an older torch."""
+    if custom_function(node) is not None and not can_read_saved_tensors():
+        return None
+    devices = output_devices(node)
+    return torch.device(devices[number]) if devices else None
+
+
+def hooks_registered() -> int:
+    """How many hooks of any kind this process has registered so far."""
+    return torch.utils.hooks.RemovableHandle.next_id
 
 
 def output_devices(node: Any) -> list[str]:

@@ -1,4 +1,5 @@
 import pytest
+import second_devices
 from kernels import Kernel
 
 IMPORTS = "import torch\nfrom torch import nn"
@@ -27,11 +28,30 @@ def _module_kernel():
 @pytest.fixture
 def kernel(_module_kernel):
     """A real kernel with torch imported and the extension freshly loaded. Its process is shared within a file."""
-    _module_kernel.ok(f"%load_ext ipy_torchenv\n{IMPORTS}")
-    yield _module_kernel
-    _module_kernel.ok("%unload_ext ipy_torchenv")
-    _module_kernel.ok(START_OVER)
-    _module_kernel.ok("del get_ipython().history_manager.input_hist_raw[1:]", store_history=False)
+    yield from _loaded(_module_kernel)
+
+
+def _loaded(shared):
+    shared.ok(f"%load_ext ipy_torchenv\n{IMPORTS}")
+    yield shared
+    shared.ok("%unload_ext ipy_torchenv")
+    shared.ok(START_OVER)
+    shared.ok("del get_ipython().history_manager.input_hist_raw[1:]", store_history=False)
+
+
+@pytest.fixture(scope="module", params=second_devices.PARAMETERS)
+def _device_kernel(request):
+    with second_devices.kernel_with(request.param) as started:
+        yield started
+
+
+@pytest.fixture
+def on_device(request, _device_kernel):
+    """As `kernel`, once for each second device. `on_device.device`, and `DEVICE` in the kernel, name it."""
+    second_devices.skip_unless_able(request.node, _device_kernel.device)
+    for loaded in _loaded(_device_kernel):
+        loaded.ok(second_devices.PRELUDE.replace("<device>", loaded.device))
+        yield loaded
 
 
 @pytest.fixture

@@ -2,7 +2,16 @@
 
 import pytest
 
-MAGICS = ["torch_device", "nograd", "torch_env", "torch_params", "check_graph", "torch_panel"]
+MAGICS = [
+    "torch_device",
+    "nograd",
+    "torch_env",
+    "torch_move",
+    "torch_mem",
+    "torch_params",
+    "check_graph",
+    "torch_panel",
+]
 
 
 @pytest.mark.parametrize("magic", MAGICS)
@@ -18,6 +27,10 @@ def test_help_has_usage_and_an_example(kernel, magic):
         ("%torch_dev", ["%torch_device", "%%torch_device"]),
         ("%torch_device me", ["%torch_device meta"]),
         ("%%torch_device cuda cp", ["%%torch_device cuda cpu"]),
+        ("%torch_device cpu --p", ["%torch_device cpu --plain"]),
+        ("%torch_move -q cp", ["%torch_move -q cpu"]),
+        ("%torch_move cpu my_mo", ["%torch_move cpu my_model"]),
+        ("%torch_mem --f", ["%torch_mem --free"]),
         ("%nograd of", ["%nograd off"]),
         ("%nograd --i", ["%nograd --inference"]),
         ("%torch_env seed=0 au", ["%torch_env seed=0 autocast="]),

@@ -53,9 +53,10 @@ def test_cpu_leaves_no_mode(kernel):
 
 def test_bare_shows_what_a_plain_call_set(kernel):
     number = kernel.ok("torch.set_default_device('meta')").number
-    first, second = kernel.ok("%torch_device").stdout.splitlines()
+    first, second, third = kernel.ok("%torch_device").stdout.splitlines()
     assert first == f"default device: meta (last changed: In [{number}])"
     assert second.endswith("cpu, meta")
+    assert "`--plain`" in third
 
 
 @without_gpu

@@ -53,3 +53,17 @@ def test_saved_tensors_can_be_read_raw():
     assert torch_private.saved_slots(type(node)) == ("self",)
     ((saved, hooked),) = torch_private.raw_saved(node, "self")
     assert (saved.data_ptr(), hooked) == (x.data_ptr(), False)
+
+
+def test_the_device_mode_finds_all_that_it_wraps():
+    assert hasattr(torch.autograd, torch_private.RUN_BACKWARD)
+    assert hasattr(torch.utils.data.DataLoader, torch_private.START_LOADER)
+    assert hasattr(torch_private.WorkersIterator, torch_private.NEXT_INDEX)
+    assert hasattr(torch.optim.Adam, torch_private.GATHER_GROUP)
+
+
+def test_hooks_of_tensors_and_modules_are_counted():
+    before = torch_private.hooks_registered()
+    torch.ones(1, requires_grad=True).register_hook(print)
+    torch.nn.ReLU().register_full_backward_hook(print)
+    assert torch_private.hooks_registered() == before + 2

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ipy_torchenv.api import notebook
+from ipy_torchenv.api import namespace, notebook
 from ipy_torchenv.api.results import Explanation, Placement, Report
-from ipy_torchenv.core.errors import CheckFailed, TorchEnvError, unknown
+from ipy_torchenv.core.errors import CheckFailed, unknown
 from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Tensor
 from ipy_torchenv.core.flow import Flow
 from ipy_torchenv.state import torch_import
@@ -27,7 +27,7 @@ def check(*objects: object, ignore: str | Iterable[str] = (), strict: bool = Fal
     """
     caller = sys._getframe(1)
     ignored = rule_names([ignore] if isinstance(ignore, str) else ignore)
-    report = check_named(_with_names(objects, caller) | named, ignored, caller)
+    report = check_named(namespace.with_names(objects, caller) | named, ignored, caller)
     if strict:
         require_clean(report)
     return report
@@ -36,7 +36,7 @@ def check(*objects: object, ignore: str | Iterable[str] = (), strict: bool = Fal
 def params(*objects: object, **named: object) -> Placement:
     """Where the parameters, buffers and optimizer state of these models are, or of all that the caller can see."""
     caller = sys._getframe(1)
-    return params_named(_with_names(objects, caller) | named, caller)
+    return params_named(namespace.with_names(objects, caller) | named, caller)
 
 
 def explain(rule: str) -> Explanation:
@@ -51,7 +51,7 @@ def explain(rule: str) -> Explanation:
 
 def check_named(asked: Mapping[str, object], ignored: Iterable[str] = (), caller: FrameType | None = None) -> Report:
     if not torch_import.is_imported():
-        _refuse_all(asked)
+        namespace.refuse_all(asked)
         return Report()
     from ipy_torchenv.probe.survey import survey
     from ipy_torchenv.rules import reporting
@@ -59,7 +59,7 @@ def check_named(asked: Mapping[str, object], ignored: Iterable[str] = (), caller
     from ipy_torchenv.source.linking import link
 
     flow, error = _history(caller)
-    facts = survey(_variables(caller), asked, incidental=flow.loop_variables(), error=error, graphs=True)
+    facts = survey(namespace.variables(caller), asked, incidental=flow.loop_variables(), error=error, graphs=True)
     _require_torch_objects(asked, facts)
     link(flow, facts)
     report = Report(**vars(reporting.report(Evidence(facts, flow), set(ignored))))
@@ -70,7 +70,7 @@ def check_named(asked: Mapping[str, object], ignored: Iterable[str] = (), caller
 
 def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -> Placement:
     if not torch_import.is_imported():
-        _refuse_all(asked)
+        namespace.refuse_all(asked)
         return Placement()
     from ipy_torchenv.probe.placement import placements
 
@@ -83,10 +83,8 @@ def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -
 def survey_models(asked: Mapping[str, object], caller: FrameType | None = None, *, quick: bool = False) -> Facts:
     """The objects alone: no graph is walked and no source replayed."""
     from ipy_torchenv.probe.survey import survey
-    from ipy_torchenv.source.parsing import loop_targets
 
-    cells = notebook.current.finished_cells() if notebook.current else ()
-    return survey(_variables(caller), asked, incidental=loop_targets(run.text for run in cells), quick=quick)
+    return survey(namespace.variables(caller), asked, incidental=namespace.loop_variables(), quick=quick)
 
 
 def rule_names(lists: Iterable[str]) -> list[str]:
@@ -133,32 +131,10 @@ def _notebook_history(current: Notebook) -> tuple[Flow, BaseException | None]:
     return replay_cells(cells, current.to_python, failed, trail(error)), error
 
 
-def _variables(caller: FrameType | None) -> Mapping[str, object]:
-    outer = notebook.current.variables() if notebook.current else caller.f_globals if caller else {}
-    inner = caller.f_locals if caller and caller.f_locals is not caller.f_globals else {}
-    return {name: value for name, value in {**outer, **inner}.items() if name.isidentifier() and name[:2] != "__"}
-
-
-def _with_names(objects: Iterable[object], caller: FrameType) -> dict[str, object]:
-    variables = sorted(_variables(caller).items(), key=lambda item: item[0].startswith("_"))
-    return {
-        next((name for name, value in variables if value is each), f"argument {position}"): each
-        for position, each in enumerate(objects, 1)
-    }
-
-
 def _require_torch_objects(asked: Mapping[str, object], facts: Facts) -> None:
     def holds_any(name: str) -> bool:
         return name in facts.asked and any(
             isinstance(t, Tensor | Module | Optimizer) for t in facts.asked[name].within()
         )
 
-    _refuse_all({name: value for name, value in asked.items() if not holds_any(name)})
-
-
-def _refuse_all(asked: Mapping[str, object]) -> None:
-    for name, value in asked.items():
-        advice = "; give the tensor from before `.item()`" if type(value) is float else ""
-        raise TorchEnvError(
-            f"`{name}` ({type(value).__name__}) is no tensor, model or optimizer, and holds none{advice}"
-        )
+    namespace.refuse_all({name: value for name, value in asked.items() if not holds_any(name)})

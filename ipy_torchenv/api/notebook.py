@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from ipy_torchenv.core.cells import CellRun, LastCheck
@@ -12,7 +12,21 @@ if TYPE_CHECKING:
     from ipy_torchenv.state.ledger import Ledger
 
 
+class Caches(Protocol):
+    def outputs(self) -> dict[str, object]: ...
+
+    def errors(self) -> list[BaseException]: ...
+
+    def drop(self, outputs: Iterable[str]) -> list[str]: ...
+
+
 class Notebook(Protocol):
+    @property
+    def caches(self) -> Caches: ...
+
+    @property
+    def namespace(self) -> dict[str, Any]: ...
+
     @property
     def ledger(self) -> Ledger | None: ...
 

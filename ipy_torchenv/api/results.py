@@ -6,8 +6,10 @@ from typing import Any
 
 from ipy_torchenv.core.environment import EnvironmentData
 from ipy_torchenv.core.findings import ExplanationData, ReportData
+from ipy_torchenv.core.memory import MemoryData
+from ipy_torchenv.core.moves import MoveData
 from ipy_torchenv.core.placement import PlacementData
-from ipy_torchenv.render import environment, explanation, placement, report
+from ipy_torchenv.render import environment, explanation, memory, move, placement, report
 
 
 class _Shown:
@@ -34,6 +36,20 @@ class Placement(_Shown, PlacementData):
 
     __repr__ = placement.text
     _repr_html_ = placement.html
+
+
+class Move(_Shown, MoveData):
+    """What moved to a device, and what stayed behind and why."""
+
+    __repr__ = move.text
+    _repr_html_ = move.html
+
+
+class Memory(_Shown, MemoryData):
+    """The memory of each device and its holders. `memory["cuda:0"]` gives one device's figures."""
+
+    __repr__ = memory.text
+    _repr_html_ = memory.html
 
 
 class Explanation(_Shown, ExplanationData):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from ipy_torchenv.api import notebook
 from ipy_torchenv.api.results import Environment
@@ -12,9 +11,6 @@ from ipy_torchenv.core.device_names import preferences
 from ipy_torchenv.core.environment import Setting
 from ipy_torchenv.core.keys import RESET, spelled
 from ipy_torchenv.state.torch_import import require_torch
-
-if TYPE_CHECKING:
-    import torch
 
 _INFERENCE_NOTE = "tensors and models made in inference mode cannot be trained later, even after it ends"
 
@@ -37,11 +33,6 @@ def set_env(**values: object) -> Environment:
 def reset_env(**values: object) -> Environment:
     """Return every key but the seed, and those given here, to torch's default."""
     return set_env(**{**RESET, **values})
-
-
-def set_device(*preferred: str | int | torch.device) -> Environment:
-    """Make the first of these that is available the default device: `set_device("mps", "cuda", "cpu")`."""
-    return set_env(device=" ".join(map(str, preferred)))
 
 
 def nograd(on: bool = True, *, inference: bool = False) -> Environment:

@@ -7,6 +7,8 @@ import re
 _CONSTRUCTOR = re.compile(
     r"""(?:torch\.)?device\(\s*(?:type\s*=\s*)?["']?([\w:]+)["']?\s*(?:,\s*(?:index\s*=\s*)?(\d+)\s*)?\)"""
 )
+PLAIN = "--plain"  # among the names, it asks for torch's own default device
+
 _ALIASES = {"rocm": "cuda", "metal": "mps", "best": "auto"}
 
 

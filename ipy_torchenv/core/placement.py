@@ -50,10 +50,10 @@ class PlacementData:
         return {model.name: model for model in self.models}[name]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"models": [_listed(asdict(model)) for model in self.models], "skipped": list(self.skipped)}
+        return {"models": [listed(asdict(model)) for model in self.models], "skipped": list(self.skipped)}
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _listed(item) for key, item in value.items()}
-    return [_listed(item) for item in value] if isinstance(value, tuple) else value
+        return {key: listed(item) for key, item in value.items()}
+    return [listed(item) for item in value] if isinstance(value, tuple) else value

@@ -35,6 +35,14 @@ class ClassView:
                     found.update((key, item) for key, item in list(dict.items(value)) if type(key) is str)
         return found
 
+    def store(self, instance: object, name: str, value: object) -> None:
+        """Replaces one of `attributes`, past any `__setattr__`."""
+        if name in self._storage:
+            with contextlib.suppress(AttributeError):  # read-only, as the fields of a C type are
+                self._storage[name].__set__(instance, value)
+        else:
+            dict.__setitem__(self._storage["__dict__"].__get__(instance), name, value)
+
     @cached_property
     def class_attributes(self) -> Mapping[str, Any]:
         """What the user's own classes among its bases define."""

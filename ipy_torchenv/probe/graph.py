@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,18 @@ class GraphWalker:
         if measure:
             self._measure(root, graph)
         return graph
+
+    def newly_kept(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+        """The leaves and saved tensors in the part of its graph that no earlier tensor has led to."""
+        known = len(self._below)
+        self.graph_of(tensor)
+        for node in list(islice(reversed(self._below), len(self._below) - known)):
+            if type(node).__name__ == "AccumulateGrad":
+                yield node.variable
+            elif torch_private.can_read_saved_tensors():
+                yield from saved.held(node, self._slots_of(node))
+            if torch_private.custom_function(node):
+                yield from (value for value in vars(node).values() if issubclass(type(value), torch.Tensor))
 
     def _walk(self, root: Any) -> None:
         below = self._below

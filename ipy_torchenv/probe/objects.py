@@ -22,16 +22,17 @@ from ipy_torchenv.probe.classes import ClassView
 class Limits(NamedTuple):
     items: int  # of one container
     objects: int  # containers and plain objects in all
+    library_depth: int = 2  # enough for `loader.dataset.tensors`, and stops short of all that a figure holds
 
 
+EVERYTHING = Limits(2_000_000, 2_000_000, 6)  # for a move and for memory, where a missed tensor matters
 ON_REQUEST = Limits(20_000, 200_000)
 AFTER_EACH_CELL = Limits(1_000, 10_000)  # a replay buffer must not make every cell slow
 
 MOST_DEPTH = 64
-MOST_LIBRARY_DEPTH = 2  # enough for `loader.dataset.tensors`, and stops short of all that a figure holds
 
 _INERT_FACTOR = 100  # numbers and strings are that much quicker to pass over
-_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _INERT = (
     *(str, bytes, bytearray, int, float, complex, range, type, types.NoneType, property, staticmethod, classmethod),
     *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.GeneratorType),
@@ -75,8 +76,7 @@ class Scanner:
     def _view(self, cls: type) -> ClassView | None:
         if id(cls) not in self._classes:
             view = ClassView(cls)
-            inert = any(type.__subclasscheck__(base, cls) for base in _INERT)
-            self._classes[id(cls)] = None if inert or view.module.partition(".")[0] in _INERT_PACKAGES else view
+            self._classes[id(cls)] = None if is_inert(cls, view) else view
         return self._classes[id(cls)]
 
     def _things(self, items: Iterable[tuple[str, object]], depth: int, library_depth: int) -> dict[str, Thing]:
@@ -92,12 +92,12 @@ class Scanner:
         if issubclass(cls, torch.Tensor):
             return self.tensor(value)
         kind = Module if issubclass(cls, nn.Module) else Optimizer if issubclass(cls, torch.optim.Optimizer) else Thing
-        thing = kind(view.name, is_container=issubclass(cls, _CONTAINERS), user_defined=view.user_defined)
+        thing = kind(view.name, is_container=issubclass(cls, CONTAINERS), user_defined=view.user_defined)
         if kind is not Thing or view.user_defined:
             library_depth = 0
         elif not thing.is_container and cls is not types.SimpleNamespace:
             library_depth += 1
-        if library_depth > MOST_LIBRARY_DEPTH:
+        if library_depth > self._limits.library_depth:
             return None
         thing.user_defined |= cls is types.SimpleNamespace
         self.found[id(value)] = value, thing
@@ -120,7 +120,7 @@ class Scanner:
             thing.members = self._things([*attributes, *items], depth, library_depth)
 
     def _items(self, value: Any, thing: Thing, view: ClassView) -> list[tuple[str, object]]:
-        base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
+        base: Any = next(base for base in CONTAINERS if issubclass(type(value), base))
         try:
             values = dict.values(value) if base is dict else base.__iter__(value)
             is_inert = not any(map(self._view, set(map(type, islice(values, _INERT_FACTOR * self._limits.items)))))
@@ -171,11 +171,20 @@ class Scanner:
                 optimizer.state[self.tensor(parameter)] = kept
 
 
-def pyro_parameters() -> dict[str, object]:
-    """Pyro's global store, by the call that reads each entry. Empty unless the user has imported Pyro."""
+def is_inert(cls: type, view: ClassView) -> bool:
+    """Whether objects of this class are not worth opening."""
+    return any(type.__subclasscheck__(base, cls) for base in _INERT) or view.module.partition(".")[0] in _INERT_PACKAGES
+
+
+def pyro_store() -> object:
+    """None unless the user has imported Pyro."""
     module = sys.modules.get("pyro.poutine.runtime")
-    store = vars(module).get("_PYRO_PARAM_STORE") if module else None
-    stored = _as_dict(getattr(store, "_params", None))
+    return vars(module).get("_PYRO_PARAM_STORE") if module else None
+
+
+def pyro_parameters() -> dict[str, object]:
+    """Pyro's global store, by the call that reads each entry."""
+    stored = _as_dict(getattr(pyro_store(), "_params", None))
     return {f"pyro.param({index_step(name)[1:-1]})": value for name, value in stored.items()}
 
 

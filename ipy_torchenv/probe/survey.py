@@ -37,7 +37,7 @@ def survey(
         if graphs:
             _add_graphs(scanner, facts)
     facts.things = [thing for _, thing in scanner.found.values()]
-    facts.skipped = _limits_met(scanner)
+    facts.skipped = limits_met(scanner)
     return facts
 
 
@@ -49,7 +49,7 @@ def _add_graphs(scanner: Scanner, facts: Facts) -> None:
             fact.graph = walker.graph_of(value, measure=fact in asked)
 
 
-def _limits_met(scanner: Scanner) -> list[str]:
+def limits_met(scanner: Scanner) -> list[str]:
     places: dict[str, dict[str, None]] = {}
     for thing, limit in scanner.cut_short.items():
         *_, variable = thing.lineage()

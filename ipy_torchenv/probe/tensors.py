@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ipy_torchenv.core.facts import Tensor
-from ipy_torchenv.torch_private import TENSOR_BASE
+from ipy_torchenv.torch_private import TENSOR_BASE, dense_parts
 
 _UNREADABLE = (RuntimeError, ValueError)  # nested tensors have no shape, some views no `grad_fn`
 _NOT_YET_SHAPED = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
@@ -27,6 +27,21 @@ def read(tensor: torch.Tensor, attribute: str, default: Any = None) -> Any:
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
     sizes = None if issubclass(type(tensor), _NOT_YET_SHAPED) else read(tensor, "shape")
     return tuple(sizes) if sizes is not None and all(type(size) is int for size in sizes) else None
+
+
+def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+    keeps_one = read(tensor, "is_leaf", False) or read(tensor, "retains_grad", False)  # any other `.grad` warns
+    return read(tensor, "grad") if keeps_one else None
+
+
+def storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The blocks of memory behind it. A sparse tensor has several, a meta tensor none."""
+    if read(tensor, "is_meta"):
+        return []
+    try:
+        return [TENSOR_BASE.untyped_storage(part) for part in dense_parts(tensor)]
+    except _UNREADABLE:
+        return []
 
 
 def describe(tensor: torch.Tensor, type_name: str) -> Tensor:

@@ -33,6 +33,11 @@ def prose(text: str) -> str:
     return "".join(code(part) if index % 2 else escape(part) for index, part in enumerate(parts))
 
 
+def named(name: str) -> str:
+    """A variable in backticks; a description such as "the last traceback" as it is."""
+    return name if re.match(r"[\w']+ [a-z_]", name) else f"`{name}`"
+
+
 def code_block(text: str) -> str:
     return f'<pre style="{MONO};{_SHADE};margin:2px 0 6px;padding:6px 8px;white-space:pre-wrap">{escape(text)}</pre>'
 

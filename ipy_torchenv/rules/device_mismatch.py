@@ -112,6 +112,8 @@ def _misplaced(evidence: Evidence, error: Raised, met: list[Operand]) -> Diagnos
         location = made.location if made else None if culprit else evidence.error_location
         if made and isinstance(made.node, ast.Call):
             fix = f'write `{made.text}.to("{target.trait}")`'
+        if culprit and "%torch_move" in error.message:  # under the device mode
+            fix = f"%torch_move {target.trait} {[*culprit.lineage()][-1].name}"
         detail = f"They meet at {evidence.error_location}." if evidence.error_location not in (None, location) else ""
     subject, partner = f"`{name}`" if culprit else "a tensor", f"`{other.name}`" if other else "what it meets"
     return Diagnosis(

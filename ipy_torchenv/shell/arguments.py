@@ -74,6 +74,11 @@ def parse(magic: str, line: str, variables: Container[str] = ()) -> tuple[Namesp
     return _parsers[magic].parse_args(given), " ".join(rest)
 
 
+def first_word(text: str) -> tuple[str, str]:
+    word, *rest = list(_words(text)) or [""]
+    return word, " ".join(rest)
+
+
 def shown(options: Namespace, result: object) -> object:
     """Carries out `-q` and `-o`."""
     if not options.q:

@@ -44,7 +44,9 @@ def _vocabulary(magic: str, arguments: str, fragment: str) -> Sequence[str]:
         from ipy_torchenv.rules import RULES
 
         return sorted(RULES)
-    if magic in ("check_graph", "torch_params") or fragment.startswith("$"):
+    if magic == "torch_move" and not re.search(r"(^|\s)[^-\s]\S*\s", arguments) and not fragment.startswith("$"):
+        return [name for name in _values("device") if name != "meta"]
+    if magic in ("check_graph", "torch_params", "torch_move") or fragment.startswith("$"):
         # IPython completes `model.` after a magic, but not `mod`.
         names = notebook.current.variables() if notebook.current and fragment else {}
         return ["$" * fragment.startswith("$") + name for name in sorted(names)]

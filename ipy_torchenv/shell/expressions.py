@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ipy_torchenv.core.errors import TorchEnvError, nearest
+from ipy_torchenv.core.keys import KEYS
 
 _SUBSTITUTION = re.compile(r"\$?\{([^{}]+)\}|\$([^\W\d][\w.]*(?:\[[^\]]*\])*)")
 
@@ -42,6 +43,18 @@ def evaluate(text: str, variables: Mapping[str, Any]) -> object:
         if deeper and deeper.tb_frame.f_code.co_name not in ("__getattr__", "__getitem__"):
             raise
         raise TorchEnvError(f"`{text}`: {type(error).__name__}: {error}{_suggestion(error, variables)}") from None
+
+
+def evaluate_all(text: str, variables: Mapping[str, Any]) -> dict[str, object]:
+    return {source: evaluate(source, variables) for source in dict.fromkeys(split(text))}
+
+
+def device(words: str, variables: Mapping[str, Any]) -> str:
+    """Device names as typed, or the value of the variable that stands in their place."""
+    is_variable = re.split(r"[.\[]", words)[0] in variables and not words.startswith("torch.")
+    if is_variable and words.lower() not in KEYS["device"].values and re.fullmatch(r"[\w.]+(\[.*\])?", words):
+        words = f"{{{words}}}"
+    return substitute(words, variables)
 
 
 def run(shell: Any, body: str) -> object:

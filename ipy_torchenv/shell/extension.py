@@ -8,6 +8,8 @@ from typing import Any
 from ipy_torchenv.api import notebook
 from ipy_torchenv.shell import completion
 from ipy_torchenv.shell.cell_forms import Unwrapper
+from ipy_torchenv.shell.copy_notice import CopyNotice
+from ipy_torchenv.shell.device_magics import DeviceMagics
 from ipy_torchenv.shell.inspection_magics import InspectionMagics
 from ipy_torchenv.shell.panel_magics import PanelMagics
 from ipy_torchenv.shell.session import Session
@@ -19,10 +21,11 @@ def load(shell: Any) -> None:
     if notebook.current is not None:
         return
     session = notebook.current = Session(shell)
+    session.observers.append(CopyNotice(session))
     for event, hook in session.hooks.items():
         shell.events.register(event, hook)
         registry.on_unload(functools.partial(shell.events.unregister, event, hook))
-    for magics in (StateMagics(shell, session), InspectionMagics(shell), PanelMagics(shell)):
+    for magics in (StateMagics(shell, session), DeviceMagics(shell), InspectionMagics(shell), PanelMagics(shell)):
         _register(shell.magics_manager, magics)
     registry.insert(shell.input_transformers_cleanup, Unwrapper())
     registry.insert(shell.Completer.custom_matchers, completion.matcher)

@@ -60,7 +60,7 @@ class InspectionMagics(Magics):
                     raise TorchEnvError("`--explain` takes one rule and no expressions")
                 return shown(options, inspection.explain(options.explain[0]))
             ignored = inspection.rule_names(options.ignore or [])
-            report = inspection.check_named(_evaluated(text, variables), ignored)
+            report = inspection.check_named(expressions.evaluate_all(text, variables), ignored)
             result = shown(options, report)
             if options.strict:
                 inspection.require_clean(report, brief=not options.q)
@@ -87,8 +87,4 @@ class InspectionMagics(Magics):
         with as_usage_errors():
             variables = expressions.visible(self._shell, local_ns)
             options, text = parse("torch_params", line, variables)
-            return shown(options, inspection.params_named(_evaluated(text, variables)))
-
-
-def _evaluated(text: str, variables: Mapping[str, Any]) -> dict[str, object]:
-    return {source: expressions.evaluate(source, variables) for source in dict.fromkeys(expressions.split(text))}
+            return shown(options, inspection.params_named(expressions.evaluate_all(text, variables)))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from ipy_torchenv.core.findings import ReportData
     from ipy_torchenv.panel.hub import Hub
+    from ipy_torchenv.shell.caches import Caches
     from ipy_torchenv.state.ledger import Ledger
 
 
@@ -69,6 +70,17 @@ class Session:
     def to_python(self) -> Callable[[str], str]:
         transform: Callable[[str], str] = self._shell.input_transformer_manager.transform_cell
         return transform
+
+    @property
+    def caches(self) -> Caches:
+        from ipy_torchenv.shell.caches import Caches
+
+        return Caches(self._shell)
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        namespace: dict[str, Any] = self._shell.user_ns
+        return namespace
 
     def now(self) -> tuple[int | None, str]:
         run = self._outermost()

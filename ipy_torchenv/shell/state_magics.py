@@ -12,6 +12,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 
 import ipy_torchenv
 from ipy_torchenv.core.cells import REST_OF_CELL
+from ipy_torchenv.core.device_names import PLAIN
 from ipy_torchenv.core.errors import TorchEnvError, unknown
 from ipy_torchenv.core.keys import KEYS, RESET
 from ipy_torchenv.shell import expressions
@@ -38,35 +39,57 @@ class StateMagics(Magics):
         self._shell: Any = shell
         self._session = session
 
-    @takes("DEVICE ...", "Devices in order of preference; the first available one is used.", OUTPUT, QUIET)
+    @takes(
+        "DEVICE ...",
+        "Devices in order of preference; the first available one is used.",
+        Option(PLAIN, "Use torch's own default device, under which nothing is copied."),
+        Option("--move", "Also move what exists, as %%torch_move does."),
+        OUTPUT,
+        QUIET,
+    )
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
     def torch_device(self, line: str, cell: str | None = None, local_ns: Mapping[str, Any] | None = None) -> Any:
-        """Show or set the device on which new tensors and models are made.
+        """Show or set the default device, so that code written for the CPU runs there.
+
+        New tensors and models are made on the device. CPU data that meets them is
+        copied over, `.numpy()` copies back, loaders and seeded generators work as on
+        the CPU, and an op that the device lacks runs on the CPU. One line after a
+        cell says if the copies were many or large. Models that already exist stay
+        where they are without `--move`, and other threads are not affected.
 
         A device is `cpu`, `cuda`, `cuda:1`, `mps`, `xpu`, `meta` or any other that
         torch can allocate on. `gpu` is the best accelerator, and `auto` the best
         device of all, unless the variable IPY_TORCHENV_DEVICE names another.
-        What already exists stays where it is, and other threads are not affected.
         As `%%torch_device`, it holds for one cell.
 
         Examples::
 
             %torch_device auto
             %torch_device mps cuda cpu
-            %torch_device $device
+            %torch_device $device --move
         """
+        from ipy_torchenv.api import devices
+
         with as_usage_errors():
             options, words = parse("torch_device", line)
-            values = {"device": self._device(words, local_ns)} if words else {}
-            if cell is None:
-                environment = ipy_torchenv.set_env(**values)
-                answer = f"default device: {environment['device']}"
-                return _answer(options, environment, answer if words else answer + _choices(environment))
+            if cell is None and not (words or options.plain or options.move):
+                environment = ipy_torchenv.env()
+                return _answer(options, environment, _device_answer(environment) + _choices(environment))
             if not words:
-                raise TorchEnvError("name a device for the cell, as in `%%torch_device cpu`")
-        return self._for_cell(values, cell, options)
+                flags = f" {PLAIN}" * options.plain + " --move" * options.move
+                for_cell = "for the cell, as in `%%torch_device cpu`"
+                raise TorchEnvError(
+                    f"name a device{f', as in `%torch_device gpu{flags}`' if flags else f' {for_cell}'}"
+                )
+            device = expressions.device(words, expressions.visible(self._shell, local_ns)) + f" {PLAIN}" * options.plain
+            if cell is None:
+                environment = devices.switch_device(device, options.move)
+                return _answer(options, environment, _device_answer(environment))
+            if options.move:
+                raise TorchEnvError("a move is not undone after the cell; use `%torch_move`, or `%torch_device --move`")
+        return self._for_cell({"device": device}, cell, options)
 
     @takes(
         "on|off",
@@ -156,13 +179,6 @@ class StateMagics(Magics):
             _print_notes(options, environment)
             return expressions.run(self._shell, body)
 
-    def _device(self, words: str, local_ns: Mapping[str, Any] | None) -> str:
-        variables = expressions.visible(self._shell, local_ns)
-        is_variable = re.split(r"[.\[]", words)[0] in variables and not words.startswith("torch.")
-        if is_variable and words.lower() not in KEYS["device"].values and re.fullmatch(r"[\w.]+(\[.*\])?", words):
-            words = f"{{{words}}}"
-        return expressions.substitute(words, variables)
-
     def _assignments(self, words: str, local_ns: Mapping[str, Any] | None) -> dict[str, str]:
         stray, *pairs = re.split(
             r"(?:^|[\s,]+)(\w+)\s*=\s*", expressions.substitute(words, expressions.visible(self._shell, local_ns))
@@ -193,8 +209,13 @@ def _grad_mode(word: str, inference: bool) -> str:
     return "enabled" if word == "off" else "inference" if inference else "no_grad"
 
 
+def _device_answer(environment: Environment) -> str:
+    return f"default device: {environment['device']}"
+
+
 def _choices(environment: Environment) -> str:
     from ipy_torchenv.state import devices
+    from ipy_torchenv.state.switches import Device
 
     origin = next(setting.origin for setting in environment.settings if setting.key == "device")
     override = os.environ.get(devices.OVERRIDE)
@@ -202,6 +223,7 @@ def _choices(environment: Environment) -> str:
         (origin and f" (last changed: {origin})")
         + f"\navailable: {', '.join(devices.available())}"
         + (f"; `auto` is {devices.OVERRIDE}={override}" if override else "")
+        + f"\nThis is torch's own default device, as with `{PLAIN}`: nothing is copied." * Device.is_plain()
     )
 
 

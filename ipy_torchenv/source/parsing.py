@@ -14,7 +14,7 @@ from pathlib import Path
 from ipy_torchenv.core.units import Unit
 from ipy_torchenv.core.vocabulary import words
 
-_LOOKING_MAGICS = words("check_graph torch_params load_ext reload_ext pinfo pinfo2 who whos tb debug")
+_LOOKING_MAGICS = words("check_graph torch_params torch_mem load_ext reload_ext pinfo pinfo2 who whos tb debug")
 _LOOKING_CALLS = words(
     "print display type len dir repr next list size dim parameters get_ipython check params explain env to_dict"
 )

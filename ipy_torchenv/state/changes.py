@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ipy_torchenv.core.device_names import PLAIN
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.keys import KEYS
 from ipy_torchenv.state import devices, registry, torch_import
@@ -32,8 +33,10 @@ def prepare(request: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     """Settle the device and refuse what cannot work together. Returns the values to write, and notes."""
     values, notes = dict(request), []
     if "device" in values:
-        values["device"] = devices.choose(values["device"])
+        values["device"] = devices.choose(values["device"].replace(PLAIN, ""))
     after = read_all() | values
+    if PLAIN in request.get("device", ""):
+        values["device"] += f" {PLAIN}"
     kind = after["device"].partition(":")[0]
     if kind == "mps" and after["dtype"] == "float64" and values.keys() & {"device", "dtype"}:
         raise TorchEnvError("MPS has no float64; use `%torch_env device=mps dtype=float32`, or float64 on `cpu`")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ipy_torchenv import torch_private
+from ipy_torchenv.core.device_names import PLAIN
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.state import devices, registry
 
@@ -37,18 +38,31 @@ class Device(Switch):
             return f"{name}:{backend.current_device() if backend.is_initialized() else 0}"
         return name
 
+    @staticmethod
+    def is_plain() -> bool:
+        """Whether the default device is torch's own, set by `--plain` or by hand."""
+        mode = torch_private.default_device_mode()
+        return type(mode) is torch_private.DeviceContext and mode.device.type != "cpu"
+
     def write(self, value: str) -> None:
         # Any mode slows every op and turns off the Transformer fast path, so the CPU gets none.
-        self._install(None if value == "cpu" else value)
+        name, *flags = value.split()
+        if name == "cpu":
+            self._install(None)
+        elif PLAIN in flags:
+            self._install(torch_private.DeviceContext(name))
+        else:
+            from ipy_torchenv.state.device_mode.mode import DeviceMode
+
+            self._install(DeviceMode(name))
 
     def save(self) -> Restore:
         self._refuse_inside_block()
-        mode = torch_private.default_device_mode()
-        return functools.partial(self._install, mode and mode.device)
+        return functools.partial(self._install, torch_private.default_device_mode())
 
-    def _install(self, device: str | torch.device | None) -> None:
+    def _install(self, mode: Any) -> None:
         self._refuse_inside_block()
-        torch.set_default_device(device)
+        torch_private.set_default_device_mode(mode)
 
     def _refuse_inside_block(self) -> None:
         # There torch would lose both the new setting and the old one.

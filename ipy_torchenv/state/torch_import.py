@@ -5,13 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
 
 from ipy_torchenv.core.errors import TorchEnvError
-from ipy_torchenv.state import registry
+from ipy_torchenv.state import imports, registry
 
 MPS_FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 
@@ -48,49 +45,9 @@ def _note_import() -> None:
 
 def when_imported(callback: Callable[[], None]) -> None:
     """Call `callback` now if torch is there, or else before the user's `import torch` returns."""
-    if is_imported():
+
+    def imported() -> None:
         _note_import()
         callback()
-    else:
-        finder: Any = _Finder(callback)
-        registry.insert(sys.meta_path, finder, first=True)
 
-
-class _Finder:
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "torch" or self not in sys.meta_path:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if spec.loader is not None:
-                    loader: Any = _Loader(spec, self._finish)
-                    spec.loader = loader
-                return spec
-        return None
-
-    def _finish(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-            _note_import()
-            self._callback()
-
-
-class _Loader:
-    """Stands in for torch's loader until the import starts, so that torch keeps no trace of it."""
-
-    def __init__(self, spec: ModuleSpec, finish: Callable[[], None]) -> None:
-        self._spec = spec
-        self._loader: Any = spec.loader
-        self._finish = finish
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
-        self._finish()
+    registry.on_unload(imports.when_imported("torch", imported))

@@ -1,0 +1,43 @@
+"""The variables that a public function can see: the notebook's, or else its caller's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import Any
+
+from ipy_torchenv.api import notebook
+from ipy_torchenv.core.errors import TorchEnvError
+
+
+def variables(caller: FrameType | None) -> Mapping[str, object]:
+    outer = notebook.current.variables() if notebook.current else caller.f_globals if caller else {}
+    inner = caller.f_locals if caller and caller.f_locals is not caller.f_globals else {}
+    return {name: value for name, value in {**outer, **inner}.items() if name.isidentifier() and name[:2] != "__"}
+
+
+def writable(caller: FrameType | None) -> dict[str, Any]:
+    """The global namespace itself."""
+    return notebook.current.namespace if notebook.current else caller.f_globals if caller else {}
+
+
+def loop_variables() -> set[str]:
+    from ipy_torchenv.source.parsing import loop_targets
+
+    return loop_targets(run.text for run in notebook.current.finished_cells()) if notebook.current else set()
+
+
+def with_names(objects: Iterable[object], caller: FrameType) -> dict[str, object]:
+    known = sorted(variables(caller).items(), key=lambda item: item[0].startswith("_"))
+    return {
+        next((name for name, value in known if value is each), f"argument {position}"): each
+        for position, each in enumerate(objects, 1)
+    }
+
+
+def refuse_all(asked: Mapping[str, object]) -> None:
+    for name, value in asked.items():
+        advice = "; give the tensor from before `.item()`" if type(value) is float else ""
+        raise TorchEnvError(
+            f"`{name}` ({type(value).__name__}) is no tensor, model or optimizer, and holds none{advice}"
+        )

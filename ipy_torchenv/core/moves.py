@@ -1,0 +1,33 @@
+"""What a move did, as shown to the user."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ipy_torchenv.core.placement import listed
+
+
+@dataclass(frozen=True)
+class Moved:
+    name: str  # a variable; with a model go its gradients, with an optimizer its state
+    tensors: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Stayed:
+    name: str
+    device: str
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class MoveData:
+    device: str
+    moved: tuple[Moved, ...] = ()
+    stayed: tuple[Stayed, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(listed(asdict(self)))

@@ -1,0 +1,77 @@
+"""The user's code that is running now, and its names for a tensor."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+from ipy_torchenv.core.facts import Code
+from ipy_torchenv.core.user_code import is_user_file
+from ipy_torchenv.probe.classes import ClassView, place
+from ipy_torchenv.probe.survey import survey
+
+_is_users = functools.lru_cache(1024)(is_user_file)
+
+
+def innermost_of_user() -> FrameType | None:
+    return next(_users(sys._getframe(1)), None)
+
+
+def first_named(tensor: torch.Tensor | None, innermost: FrameType | None) -> tuple[str, Code | None]:
+    """The outermost line that has a name for the tensor: `model(batch)` rather than `self.fc(x)`."""
+    for frame in reversed(list(_users(innermost))) if tensor is not None else ():
+        code = place(frame.f_code, frame.f_lineno)
+        line = "".join(code.text.split("\n")[code.line - 1 : code.line])
+        names = [name for name, value in _named_in(frame) if value is tensor]
+        if found := next((name for name in names if not line or _mentions(line, name)), None):
+            return found, code
+    return "", innermost and place(innermost.f_code, innermost.f_lineno)
+
+
+def notebook_name(tensor: torch.Tensor) -> tuple[str, str]:
+    """`model.fc.weight` and `model`, or empty strings."""
+    outermost = [*_users(sys._getframe(1))][-1:]
+    variables = {name: value for frame in outermost for name, value in frame.f_globals.items() if name[:1] != "_"}
+    variables.pop("Out", None)
+    fact = survey(variables, {"": tensor}, quick=True).asked[""]
+    return fact.name, [*fact.lineage()][-1].name
+
+
+def _users(frame: FrameType | None) -> Iterator[FrameType]:
+    """From the inside out, as far as the cell."""
+    while frame is not None:
+        if _is_users(frame.f_code.co_filename):
+            yield frame
+            if frame.f_code.co_name == "<module>":
+                return
+        frame = frame.f_back
+
+
+def _mentions(line: str, name: str) -> bool:
+    return re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", line) is not None
+
+
+def _named_in(frame: FrameType) -> Iterator[tuple[str, object]]:
+    variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+    variables |= _locals(frame)
+    yield from variables.items()
+    if "self" in variables:
+        attributes = ClassView(type(variables["self"])).attributes(variables["self"])
+        yield from ((f"self.{name}", value) for name, value in attributes.items())
+
+
+def _locals(frame: FrameType) -> dict[str, object]:
+    snapshot = frame.f_locals
+    if snapshot is frame.f_globals:
+        return {}
+    values = dict(snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, and all in it. If `locals()` has handed it out, it stays.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3 and sys.gettrace() is None:
+        for name in frame.f_code.co_varnames:
+            snapshot.pop(name, None)
+    return values

@@ -1,0 +1,145 @@
+"""Who holds each block of tensor memory. A block that several hold is counted once, for the nearest to hand."""
+
+from __future__ import annotations
+
+import traceback
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
+from ipy_torchenv.core.memory import TRACEBACK, Holder
+from ipy_torchenv.core.walking import breadth_first
+from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe.graph import GraphWalker
+from ipy_torchenv.probe.naming import name_all, name_variables
+from ipy_torchenv.probe.objects import EVERYTHING, Scanner, pyro_parameters
+from ipy_torchenv.probe.references import References
+from ipy_torchenv.probe.survey import limits_met
+
+_KINDS = ("variable", "gradients", "optimizer state", "optimized parameters", "graph", "output", "traceback")
+
+
+class Claim(NamedTuple):
+    name: str
+    kind: str
+
+
+class Block(NamedTuple):
+    device: str
+    nbytes: int
+    watch: Any  # has `expired()`, and keeps nothing alive
+    claims: dict[Claim, None]
+
+
+class Holdings(NamedTuple):
+    blocks: list[Block]
+    holders: list[Holder]
+    outputs: list[str]  # the cached outputs that hold any tensor
+    skipped: list[str]
+
+
+def holdings(
+    variables: Mapping[str, object],
+    incidental: Container[str],
+    outputs: Mapping[str, object],
+    errors: Iterable[BaseException],
+) -> Holdings:
+    scanner = Scanner(EVERYTHING)
+    with torch_private.no_torch_function():
+        roots = scanner.scan({name: _receiver(value) for name, value in variables.items()})
+        name_variables(roots, incidental)
+        roots = dict(sorted(roots.items(), key=lambda item: (item[0] in incidental, _remoteness(item[1]))))
+        roots |= scanner.scan({"Pyro's parameter store": list(pyro_parameters().values())})
+        cached = scanner.scan({name: _receiver(value) for name, value in outputs.items()})
+        failed = scanner.scan({TRACEBACK: [value for error in errors for value in _left_by(error)]})
+        name_all(roots | cached | failed)
+        books = _Books(scanner)
+        for kind, group in (("", roots), ("output", cached), ("traceback", failed)):
+            for name, root in group.items():
+                books.enter(name, root, kind)
+    blocks = list(books.blocks.values())
+    return Holdings(blocks, _holders(blocks), [name for name in cached if name in books.names], limits_met(scanner))
+
+
+class _Books:
+    def __init__(self, scanner: Scanner) -> None:
+        self.blocks: dict[int, Block] = {}
+        self.names: set[str] = set()
+        self._values = {thing: value for value, thing in scanner.found.values()}
+        self._graphs = GraphWalker(scanner)
+
+    def enter(self, name: str, root: Thing, only_kind: str) -> None:
+        for kind, tensor in self._held_by(root):
+            self.names.add(name)
+            for storage in tensors.storages(tensor):
+                key = torch_private.storage_key(storage)
+                if key not in self.blocks:
+                    watch = torch_private.watch_storage(storage)
+                    self.blocks[key] = Block(str(tensors.read(tensor, "device")), storage.nbytes(), watch, {})
+                self.blocks[key].claims[Claim(name, only_kind or kind)] = None
+
+    def _held_by(self, root: Thing) -> Iterator[tuple[str, torch.Tensor]]:
+        for thing in root.within():
+            if isinstance(thing, Tensor):
+                yield from self._with_dependents("variable", self._values[thing], "gradients")
+            elif isinstance(thing, Optimizer):
+                state = References([vars(self._values[thing]).get("state")]).tensors
+                owners = {id(self._values[owner]) for owner in thing.state}
+                yield from (("optimizer state", tensor) for tensor in state if id(tensor) not in owners)
+                for parameter in thing.parameters:
+                    yield from self._with_dependents(_KINDS[3], self._values[parameter], _KINDS[3])
+
+    def _with_dependents(self, kind: str, tensor: torch.Tensor, grad_kind: str) -> Iterator[tuple[str, torch.Tensor]]:
+        yield kind, tensor
+        gradient = tensors.gradient(tensor)
+        if gradient is not None:
+            yield grad_kind, gradient
+        for source in (tensor, gradient):
+            for kept in self._graphs.newly_kept(source) if source is not None else ():
+                yield from (("graph", each) for each in (kept, tensors.gradient(kept)) if each is not None)
+
+
+def _holders(blocks: list[Block]) -> list[Holder]:
+    totals: Counter[tuple[Claim, str]] = Counter()
+    shared: dict[tuple[Claim, str], Counter[str]] = {}
+    for block in blocks:
+        first = min(block.claims, key=lambda claim: _KINDS.index(claim.kind))
+        totals[first, block.device] += block.nbytes
+        others = {claim.name: block.nbytes for claim in block.claims if claim.name != first.name}
+        shared.setdefault((first, block.device), Counter()).update(others)
+    return [
+        Holder(*claim, device, nbytes, tuple(name for name, n in shared[claim, device].items() if 2 * n >= nbytes))
+        for (claim, device), nbytes in totals.most_common()
+        if nbytes
+    ]
+
+
+def _remoteness(root: Thing) -> tuple[int, int]:
+    """A model comes before a variable for one of its weights, a tensor before its slices, both before a list."""
+    if isinstance(root, Module):
+        return 0, -len(root.tree)
+    return (1, -root.nbytes) if isinstance(root, Tensor) else (2, 0)
+
+
+def _receiver(value: object) -> object:
+    """`model.parameters`, shown without its brackets, holds the model."""
+    return value.__self__ if type(value) is MethodType else value
+
+
+def _left_by(last: BaseException) -> Iterator[object]:
+    def earlier(error: BaseException) -> list[BaseException]:
+        return [other for other in (error.__cause__, error.__context__) if other is not None]
+
+    for error in breadth_first(last, earlier):
+        yield from error.args
+        if isinstance(error, AttributeError):
+            yield error.obj
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            is_shell = str(frame.f_globals.get("__name__")).partition(".")[0] in ("IPython", "ipykernel")
+            if not is_shell and frame.f_locals is not frame.f_globals:
+                yield from frame.f_locals.values()

@@ -1,0 +1,202 @@
+"""Decides which of the notebook's tensors a move takes along."""
+
+from __future__ import annotations
+
+from collections import UserDict, UserList
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import data
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
+from ipy_torchenv.core.moves import Stayed
+from ipy_torchenv.core.walking import breadth_first
+from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe.naming import name_all, name_variables
+from ipy_torchenv.probe.objects import EVERYTHING, Scanner, pyro_parameters, pyro_store
+from ipy_torchenv.probe.references import References
+from ipy_torchenv.probe.survey import limits_met
+
+# Any other library may have its own idea of where its tensors are, and would fail if they went elsewhere.
+_OPEN_LIBRARIES = ("torch.distributions.", "pyro.", "torch_geometric.data.")
+_OPEN_CLASSES = (UserDict, UserList, data.TensorDataset, data.Subset, data.ConcatDataset, data.StackDataset)
+_OF_THE_CPU = (data.Sampler, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_COUNTERS = ("step", "mu_product")  # on the CPU, unless the optimizer is fused or capturable
+
+
+class Item(NamedTuple):
+    tensor: torch.Tensor
+    name: str
+    variable: str
+    follows: torch.Tensor | None = None  # a gradient or optimizer state goes only where this goes
+
+
+@dataclass
+class Plan:
+    device: torch.device
+    items: list[Item] = field(default_factory=list)
+    modules: list[tuple[torch.nn.Module, list[torch.Tensor]]] = field(default_factory=list)
+    stayed: list[Stayed] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    empty: list[str] = field(default_factory=list)  # what was asked for and holds no tensor
+
+
+def plan(
+    device: str | torch.device, variables: Mapping[str, object], incidental: Container[str], asked: Mapping[str, object]
+) -> Plan:
+    """For what is `asked` or, if that is empty, for all the variables."""
+    scanner = Scanner(EVERYTHING)
+    with torch_private.no_torch_function():
+        everything = scanner.scan(variables)
+        name_variables(everything, incidental)
+        named = scanner.scan(asked)
+        constraints = {"Pyro's constraints": getattr(pyro_store(), "_constraints", None)}
+        everything |= scanner.scan(pyro_parameters() | constraints)
+        name_all(named | everything)
+        with_index = torch.empty(0, dtype=torch.uint8, device=device).device
+        planner = _Planner(scanner, with_index, set(named.values()))
+        planner.add(named if asked else everything)
+    planner.plan.skipped = limits_met(scanner)
+    planner.plan.empty = [name for name in asked if name not in named or not _tensors_within(named[name])]
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, scanner: Scanner, device: torch.device, named: set[Thing]) -> None:
+        self.plan = Plan(device)
+        self._device = device
+        self._named = named
+        self._values: dict[Thing, Any] = {thing: value for value, thing in scanner.found.values()}
+        self._closed: dict[Thing, None] = {}
+        self._settled: set[int] = set()
+
+    def add(self, roots: Mapping[str, Thing]) -> None:
+        reached = list(breadth_first(Thing("", dict(roots)), self._inside))
+        chosen = [thing for thing in reached if isinstance(thing, Tensor)]
+        chosen += self._tied_to(chosen)
+        self._set_aside()
+        owners = {id(self._values[fact]): fact for fact in chosen}
+        dependents = [*self._gradients(owners), *self._optimizer_state(owners)]
+        followers = {id(item.tensor) for item in dependents}
+        for fact in chosen:
+            if id(self._values[fact]) not in followers:
+                self._take(Item(self._values[fact], fact.name, _variable(fact)))
+        for item in dependents:
+            self._take(item)
+        self.plan.modules = [
+            (self._values[thing], [self._values[fact] for fact in thing.all_tensors])
+            for thing in reached
+            if isinstance(thing, Module)
+        ]
+        self._name_closed()
+
+    def _inside(self, thing: Thing) -> Iterable[Thing]:
+        if isinstance(thing, Optimizer):
+            return thing.parameters
+        cls = type(self._values.get(thing))
+        if issubclass(cls, data.DataLoader):
+            return [member for step, member in thing.members.items() if step == ".dataset"]
+        if issubclass(cls, _OF_THE_CPU):
+            return ()
+        is_open = thing.is_container or thing.user_defined or issubclass(cls, _OPEN_CLASSES)
+        is_open = is_open or _is_of_open_library(cls)
+        if is_open or type(thing) is not Thing or thing in self._named or thing not in self._values:
+            return thing.members.values()
+        self._closed[thing] = None
+        return ()
+
+    def _tied_to(self, chosen: list[Tensor]) -> list[Tensor]:
+        """Parameters elsewhere that share memory with those that move."""
+        if not self._named:
+            return []
+        memory = {torch_private.storage_of(self._values[fact]) for fact in chosen if fact.is_parameter} - {None}
+        parameters = (fact for fact in self._values if isinstance(fact, Tensor) and fact.is_parameter)
+        return [fact for fact in parameters if torch_private.storage_of(self._values[fact]) in memory]
+
+    def _set_aside(self) -> None:
+        """What works only on the CPU stays there."""
+        generator_state = "uint8", tuple(torch.get_rng_state().shape)
+        for thing, value in self._values.items():
+            if isinstance(thing, Tensor) and (thing.dtype, thing.shape) == generator_state and thing.device == "cpu":
+                self._settled.add(id(value))
+            elif issubclass(type(value), PackedSequence):
+                self._settled.add(id(value[1]))
+            elif issubclass(type(value), data.DataLoader) and _needs_host(value) and self._device.type != "cpu":
+                for fact in _tensors_within(thing.members.get(".dataset", thing)):
+                    if fact.device == "cpu" and not self._named:
+                        reason = f"`{thing.name}` has workers or pins memory, and needs its data there"
+                        self._leave(self._values[fact], fact.name, reason)
+
+    def _gradients(self, owners: Mapping[int, Tensor]) -> Iterator[Item]:
+        for fact, value in self._values.items():
+            gradient = tensors.gradient(value) if isinstance(fact, Tensor) and fact.is_leaf else None
+            if gradient is not None and (id(value) in owners or id(gradient) in owners):
+                yield Item(gradient, f"{fact.name}.grad", _variable(fact), value)
+
+    def _optimizer_state(self, owners: Mapping[int, Tensor]) -> Iterator[Item]:
+        for thing, optimizer in self._values.items():
+            for group in vars(optimizer).get("param_groups", ()) if isinstance(thing, Optimizer) else ():
+                counts_on_device = group.get("fused") or group.get("capturable")
+                for parameter in group["params"]:
+                    for key, value in optimizer.state.get(parameter, {}).items() if id(parameter) in owners else ():
+                        for tensor in References([value]).tensors:
+                            if key in _COUNTERS and tensor.is_cpu and not counts_on_device:
+                                self._settled.add(id(tensor))
+                            yield Item(tensor, f"{thing.name}.state", _variable(thing), parameter)
+
+    def _take(self, item: Item) -> None:
+        tensor = item.tensor
+        if id(tensor) in self._settled or tensors.read(tensor, "device") == self._device:
+            return
+        if reason := _obstacle(tensor, is_dependent=item.follows is not None):
+            self._leave(tensor, item.name, reason)
+        else:
+            self._settled.add(id(tensor))
+            self.plan.items.append(item)
+
+    def _leave(self, tensor: torch.Tensor, name: str, reason: str) -> None:
+        self._settled.add(id(tensor))
+        self.plan.stayed.append(Stayed(name, str(tensors.read(tensor, "device")), reason))
+
+    def _name_closed(self) -> None:
+        for thing in self._closed:
+            left = (fact for fact in _tensors_within(thing) if id(self._values[fact]) not in self._settled)
+            if fact := next((fact for fact in left if fact.device != str(self._device)), None):
+                reason = "a library's object moves only if you name it"
+                self.plan.stayed.append(Stayed(thing.name, fact.device, reason))
+
+
+def _obstacle(tensor: torch.Tensor, *, is_dependent: bool) -> str:
+    cls = type(tensor)
+    if not is_dependent and not tensors.read(tensor, "is_leaf", False):
+        return "a result with a graph cannot move; compute it again"
+    if tensors.read(tensor, "is_meta"):
+        return "a meta tensor has no values to move"
+    if cls.to is not torch.Tensor.to or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {cls.__name__} must be moved by its own `.to()`"
+    return ""
+
+
+def _is_of_open_library(cls: type) -> bool:
+    return any(base.__module__.startswith(_OPEN_LIBRARIES) for base in cls.__mro__) and not issubclass(
+        cls, data.Dataset
+    )
+
+
+def _needs_host(loader: Any) -> bool:
+    return bool(vars(loader).get("num_workers") or vars(loader).get("pin_memory"))
+
+
+def _tensors_within(thing: Thing) -> list[Tensor]:
+    inside = list(thing.within())
+    held = [parameter for each in inside if isinstance(each, Optimizer) for parameter in each.parameters]
+    return [each for each in inside if isinstance(each, Tensor)] + held
+
+
+def _variable(thing: Thing) -> str:
+    name = [*thing.lineage()][-1].name
+    return "Pyro's parameter store" if name.startswith(("pyro.param(", "Pyro's")) else name

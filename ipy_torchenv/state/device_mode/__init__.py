@@ -1,0 +1,1 @@
+"""The default device under which code written for the CPU runs unchanged."""

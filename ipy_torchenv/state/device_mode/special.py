@@ -1,0 +1,73 @@
+"""The functions that need more than their operands on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ipy_torchenv.core.copies import Reason
+from ipy_torchenv.state.device_mode import factories, placing, tally
+
+Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _to_numpy(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    tensor, *rest = args
+    if tensor.is_cpu or tensor.is_meta or kwargs.get("force"):
+        return function(*args, **kwargs)
+    array = function(tensor.cpu(), *rest, **kwargs)  # refuses a tensor that requires grad, as on the CPU
+    tally.add(Reason.NUMPY, tensor.device, tensor, about=tensor)
+    # On the CPU a write would reach the tensor. A conversion to another dtype is a copy there too.
+    if function is Tensor.numpy or array.dtype == torch.empty(0, dtype=tensor.dtype).numpy().dtype:
+        array.flags.writeable = False
+    return array
+
+
+def _pin_memory(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Pinning speeds up the way to the device, where this tensor may be already."""
+    return function(*args, **kwargs) if args[0].is_cpu else args[0]
+
+
+def _on_host_for_samplers(otherwise: Handler) -> Handler:
+    """Weights on the device would be sampled by its generator, in another order."""
+
+    def handle(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if args and isinstance(args[0], Tensor) and not args[0].is_cpu and factories.is_called_by_sampler():
+            args = args[0].cpu(), *args[1:]
+        return otherwise(mode, function, args, kwargs)
+
+    return handle
+
+
+def _placed(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    return placing.run(mode.device, function, args, kwargs)
+
+
+def _set_grad(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor, grad = args
+    if isinstance(grad, Tensor) and grad.is_cpu and not tensor.is_cpu:
+        tally.add(Reason.MET, tensor.device, grad, about=grad)
+        grad = grad.to(tensor.device)
+    return function(tensor, grad)
+
+
+HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys(factories.FACTORIES, factories.make),
+    torch.normal: factories.normal,
+    torch.as_tensor: _on_host_for_samplers(factories.make),
+    torch.multinomial: _on_host_for_samplers(_placed),
+    Tensor.numpy: _to_numpy,
+    Tensor.__array__: _to_numpy,
+    Tensor.pin_memory: _pin_memory,
+    Tensor.grad.__set__: _set_grad,  # type: ignore[union-attr]
+    **dict.fromkeys(
+        (torch._pack_padded_sequence, torch._pad_packed_sequence, torch.tensor_split, Tensor.tensor_split),
+        _placed,  # these want some operands on the CPU, so all on the device is not in order
+    ),
+}

@@ -1,0 +1,60 @@
+"""Builds `simulated_gpu.cpp`, and registers it with torch as the device `sim`. A process cannot undo that."""
+
+import ctypes
+import fcntl
+import hashlib
+import shutil
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import torch
+
+SOURCE = Path(__file__).with_suffix(".cpp")
+CAN_BUILD = sys.platform == "linux" and bool(shutil.which("g++")) and torch.__version__ >= (2, 13)
+
+_library = None
+
+
+def build():
+    digest = hashlib.sha256(SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    target = Path(sys.prefix) / f"simulated_gpu_{digest}.so"
+    root = Path(torch.__file__).parent
+    with SOURCE.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # test workers share the result
+        if not target.exists():
+            flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
+            subprocess.run(["g++", SOURCE, "-o", target.with_suffix(".part"), *flags], check=True)
+            target.with_suffix(".part").rename(target)
+    return target
+
+
+def load():
+    global _library
+    if _library is not None:
+        return
+    _library = ctypes.CDLL(str(build()))
+    backend = types.ModuleType("torch.sim")
+    vars(backend).update(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        manual_seed_all=lambda seed: _library.sim_seed(ctypes.c_uint64(seed)),
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        _is_in_bad_fork=lambda: False,
+        memory_allocated=torch.accelerator.memory_allocated,
+        memory_reserved=torch.accelerator.memory_reserved,
+        max_memory_allocated=torch.accelerator.max_memory_allocated,
+        mem_get_info=torch.accelerator.get_memory_info,
+        empty_cache=torch.accelerator.empty_cache,
+    )
+    torch.utils.rename_privateuse1_backend("sim")
+    torch._register_device_module("sim", backend)
+
+
+def configure(**settings):
+    """`capacity` in bytes; `has_float64`, which MPS has not; `asserted`, as after a device-side assert."""
+    for name, value in settings.items():
+        ctypes.c_int64.in_dll(_library, f"sim_{name}").value = value
