@@ -189,8 +189,9 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& name = op.schema().name();
   const auto& arguments = op.schema().arguments();
   auto values = stack->end() - arguments.size();
-  TORCH_CHECK_NOT_IMPLEMENTED(name.find("histogram") == std::string::npos && name.find("cumprod") == std::string::npos,
-                              "Could not run '", name, "' with arguments from the 'SIM' backend.");
+  for (auto missing : {"histogram", "cumprod", "hardswish"})
+    TORCH_CHECK_NOT_IMPLEMENTED(name.find(missing) == std::string::npos,
+                                "Could not run '", name, "' with arguments from the 'SIM' backend.");
   TORCH_CHECK(name != "aten::mm" || !c10::isIntegralType(values[0].toTensor().scalar_type(), true),
               "\"addmm_sim\" not implemented for 'Long'");
   bool on_device = false;

@@ -14,7 +14,7 @@ Kind = TypeVar("Kind", bound="Thing")
 
 
 def index_step(key: str | int) -> str:
-    return f"[{json.dumps(key, ensure_ascii=False)}]"
+    return f"[{key if type(key) is int else json.dumps(key, ensure_ascii=False)}]"
 
 
 @dataclass(eq=False, repr=False)

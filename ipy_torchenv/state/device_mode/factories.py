@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -81,9 +81,8 @@ def _belongs_on_host() -> bool:
     return False
 
 
-def is_called_by_sampler() -> bool:
-    frame = _caller()
-    return frame is not None and frame.f_code.co_filename == torch.utils.data.sampler.__file__
+def calling_code() -> CodeType:
+    return (_caller() or sys._getframe()).f_code
 
 
 def _caller() -> FrameType | None:

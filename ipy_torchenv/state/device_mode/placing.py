@@ -69,7 +69,7 @@ def _gathered(call: Call, op: Op, device: torch.device, *, scalars: bool) -> Cal
     __tracebackhide__ = True
     operands = call.operands()
     updates = _updated(call, op)
-    written = [tensor for slot, tensor in operands if slot in op.writes]
+    written = _written(call, op)
     updated = [tensor for slot, tensor in operands if slot in updates]
     if len({tensor.device for tensor in written}) > 1:
         return call
@@ -122,7 +122,7 @@ def elsewhere(call: Call, op: Op, there: torch.device, home: torch.device, reaso
     __tracebackhide__ = True
     device = there if home == HOST else home
     updates = _updated(call, op)
-    writes = {id(tensor) for slot, tensor in call.operands() if slot in op.writes}
+    writes = set(map(id, _written(call, op)))
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def sent(_: Slot, tensor: Tensor) -> Tensor:
@@ -177,6 +177,12 @@ def _writable_copy(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_leaf:
         return copy.copy_(tensor.detach().to(device)).requires_grad_(tensor.requires_grad)
     return copy.copy_(tensor.to(device))
+
+
+def _written(call: Call, op: Op) -> list[Tensor]:
+    is_inplace = any(value is True for slot, value in call.arguments() if slot in op.inplace)
+    slots = op.writes | {0, "input"} if is_inplace else op.writes
+    return [tensor for slot, tensor in call.operands() if slot in slots]
 
 
 def _updated(call: Call, op: Op) -> frozenset[Slot]:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import sampler
 
 from ipy_torchenv.core.copies import Reason
+from ipy_torchenv.core.user_code import is_user_file
 from ipy_torchenv.state.device_mode import factories, placing, tally
 
 Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -37,7 +39,12 @@ def _on_host_for_samplers(otherwise: Handler) -> Handler:
 
     def handle(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        if args and isinstance(args[0], Tensor) and not args[0].is_cpu and factories.is_called_by_sampler():
+        if (
+            args
+            and isinstance(args[0], Tensor)
+            and not args[0].is_cpu
+            and factories.calling_code().co_filename == sampler.__file__
+        ):
             args = args[0].cpu(), *args[1:]
         return otherwise(mode, function, args, kwargs)
 
@@ -51,10 +58,26 @@ def _placed(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 def _set_grad(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensor, grad = args
-    if isinstance(grad, Tensor) and grad.is_cpu and not tensor.is_cpu:
-        tally.add(Reason.MET, tensor.device, grad, about=grad)
-        grad = grad.to(tensor.device)
-    return function(tensor, grad)
+    return function(tensor, _brought_to(tensor, grad) if _is_stray(grad, tensor) else grad)
+
+
+def _set_data(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`layer.weight.data = torch.from_numpy(w)` sets values. `p.data = p.data.cpu()`, and any library, moves."""
+    tensor, data = args
+    if _is_stray(data, tensor) and not tensor.is_meta and is_user_file((code := factories.calling_code()).co_filename):
+        names_a_move = not {"cpu", "to"}.isdisjoint(code.co_names)
+        if not (names_a_move and data.dtype == tensor.dtype and torch.equal(data, tensor.cpu())):
+            data = _brought_to(tensor, data.detach())
+    return function(tensor, data)
+
+
+def _is_stray(value: object, tensor: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and not tensor.is_cpu
+
+
+def _brought_to(tensor: Tensor, stray: Tensor) -> Tensor:
+    tally.add(Reason.MET, tensor.device, stray, about=stray)
+    return stray.to(tensor.device)
 
 
 HANDLERS: dict[Any, Handler] = {
@@ -65,6 +88,7 @@ HANDLERS: dict[Any, Handler] = {
     Tensor.numpy: _to_numpy,
     Tensor.__array__: _to_numpy,
     Tensor.pin_memory: _pin_memory,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.grad.__set__: _set_grad,  # type: ignore[union-attr]
     **dict.fromkeys(
         (torch._pack_padded_sequence, torch._pad_packed_sequence, torch.tensor_split, Tensor.tensor_split),
