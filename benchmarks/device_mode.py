@@ -35,7 +35,7 @@ def training(device: str, update: str) -> Callable[[], None]:
                 with torch.no_grad():
                     for parameter in model.parameters():
                         assert parameter.grad is not None
-                        parameter -= 0.001 * parameter.grad
+                        parameter.sub_(0.001 * parameter.grad)
                         parameter.grad = None
             else:
                 optimizer.step()
