@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
     from ipy_torchenv.api.devices import memory, move, set_device
     from ipy_torchenv.api.inline_panel import torch_panel
-    from ipy_torchenv.api.inspection import check, explain, params
-    from ipy_torchenv.api.results import Environment, Explanation, Memory, Move, Placement, Report
+    from ipy_torchenv.api.inspection import check, explain, params, why_grad
+    from ipy_torchenv.api.records import recording
+    from ipy_torchenv.api.results import Chain, Environment, Explanation, Memory, Move, Placement, Report
     from ipy_torchenv.api.settings import env, nograd, reset_env, set_env, using
     from ipy_torchenv.core.errors import CheckFailed, TorchEnvError
     from ipy_torchenv.core.findings import Finding, Location
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Chain",
     "CheckFailed",
     "Environment",
     "Explanation",
@@ -45,16 +47,18 @@ __all__ = [
     "move",
     "nograd",
     "params",
+    "recording",
     "reset_env",
     "set_device",
     "set_env",
     "torch_panel",
     "using",
+    "why_grad",
 ]
 
 _PUBLIC_MODULES = (
     *("core.errors", "core.findings", "api.results"),
-    *("api.settings", "api.devices", "api.inspection", "api.inline_panel"),
+    *("api.settings", "api.devices", "api.inspection", "api.records", "api.inline_panel"),
 )
 
 

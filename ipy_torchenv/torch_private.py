@@ -51,6 +51,13 @@ def function_modes() -> list[Any]:
     return list(getattr(torch.overrides, "_get_current_function_mode_stack", list)())
 
 
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(mode_depth()):
+        pop_mode()
+    for mode in modes:
+        push_mode(mode)
+
+
 def device_modes() -> list[Any]:
     """The modes that redirect factories, innermost last. `torch.get_default_device` would initialise CUDA."""
     return [mode for mode in function_modes() if isinstance(mode, DeviceContext)]
@@ -59,6 +66,12 @@ def device_modes() -> list[Any]:
 def default_device_mode() -> Any:
     """The mode that `torch.set_default_device` installed in this thread, or None."""
     return getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+
+
+def plain_default_device() -> str:
+    """The default device if it is torch's own and not the CPU, or else empty."""
+    mode = default_device_mode()
+    return str(mode.device) if type(mode) is DeviceContext and mode.device.type != "cpu" else ""
 
 
 def set_default_device_mode(mode: Any) -> None:
@@ -211,6 +224,27 @@ def edge_device(node: Any, number: int) -> torch.device | None:
         return None
     devices = output_devices(node)
     return torch.device(devices[number]) if devices else None
+
+
+def is_inside_torch() -> bool:
+    """In a backward pass, a `torch.func` transform or a trace, where tensors and modes are not the user's."""
+    return (
+        torch._C._current_graph_task_id() != -1
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def script_as(function: Any, op: str) -> Callable[[], object]:
+    """Lets TorchScript take a stand-in for the built-in that it wraps. Returns the way to undo that."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(function)] = op
+    return lambda: table.pop(id(function), None)
 
 
 def hooks_registered() -> int:

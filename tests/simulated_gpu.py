@@ -1,5 +1,6 @@
 """Builds `simulated_gpu.cpp`, and registers it with torch as the device `sim`. A process cannot undo that."""
 
+import contextlib
 import ctypes
 import fcntl
 import hashlib
@@ -43,6 +44,7 @@ def load():
         current_device=lambda: 0,
         manual_seed_all=lambda seed: _library.sim_seed(ctypes.c_uint64(seed)),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        device=lambda index: contextlib.nullcontext(),
         _is_in_bad_fork=lambda: False,
         memory_allocated=torch.accelerator.memory_allocated,
         memory_reserved=torch.accelerator.memory_reserved,

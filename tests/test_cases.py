@@ -83,9 +83,9 @@ def test_a_fault_is_found_once_by_name_and_line(kernel, case):
     report = kernel.report(case["arguments"] or "")
     assert [(found["rule"], found["severity"]) for found in report["findings"]] == [(case["rule"], case["severity"])]
     (finding,) = report["findings"]
-    assert case["subject"] in finding["subjects"]
+    assert case["subject"] in [re.sub(r"^Out\[\d+\]", "Out", subject) for subject in finding["subjects"]]
     assert finding["location"] == marked
-    assert report["unexplained"] is None
+    assert (report["unexplained"] is None) == (raised is None or case["severity"] == "error")
     assert not [reason for reason in report["skipped"] if "failed" in reason]
     if "before any backward" in case["title"]:
         assert "RuntimeError" in kernel.run(f"{case['arguments']}.backward()").traceback

@@ -197,7 +197,7 @@ def test_many_copies_are_told_with_the_line_that_has_a_name_for_the_data(on_devi
     device = on_device.value("str(DEVICE)")
     assert reply.stdout == (
         f"note: 100 copies (12.5 KiB) between cpu and {device}, at In [{reply.number}], line 4 (`out = model(batch)`): "
-        f'`batch` is on cpu; write `batch = batch.to("{device}")` first\n'
+        f'`batch` is on cpu; write `batch = batch.to("{device}")` first, if you can for all the data at once\n'
     )
     fixed = (
         f'for batch in torch.from_numpy(array(100, 8, 4)):\n    batch = batch.to("{device}")\n    out = model(batch)'
@@ -212,8 +212,10 @@ def test_many_copies_are_told_with_the_line_that_has_a_name_for_the_data(on_devi
             "big = torch.FloatTensor(2**23).zero_()\nt = big + torch.ones(1)",
             r"1 copy \(32.0 MiB\) .* line 2 .*`big` is",
         ),
-        ("t = torch.ones(2)\nfor _ in range(60): t.numpy()", r"60 copies .* line 2 .* `t.cpu\(\).numpy\(\)`"),
-        ("for _ in range(60): torch.rand(1, generator=seeded())", "`rand` drew where its generator is"),
+        ("t = torch.ones(9)\nfor _ in range(60): t.numpy()", r"60 copies .* line 2 .* `t.cpu\(\).numpy\(\)`"),
+        ("for each in torch.ones(60): each.numpy()", r"`.item\(\)`"),
+        ("data = torch.Tensor(60, 2)\nfor n in range(60): data[n] + torch.ones(2)", "`data` is on cpu"),
+        ("for _ in range(60): torch.rand(1, generator=seeded())", "`rand` ran where its generator is"),
         ("t = torch.ones(2)\nt.numpy()\nfor _ in range(60): t + torch.Tensor(2)\n1 / 0", r"61 .* 60 of them .* line 3"),
         ("%%time\nt = torch.ones(2)\nfor _ in range(60): t.numpy()", r"60 copies .*, line 3 \(`for _"),
         ("%%torch_device $DEVICE\nfor _ in range(60): torch.ones(2).numpy()", r"60 copies .*, line 2 "),

@@ -67,6 +67,7 @@ def test_the_answer(on_device):
         f"moved to {device}: `model`, `opt` and `x` (9 tensors, 176 B)",
         "still on cpu: `loss` (a result with a graph cannot move; compute it again)",
         "still on meta: `shape` (a meta tensor has no values to move)",
+        f"new tensors are still made on cpu; `%torch_device {device}` changes that",
     ]
     assert on_device.ok(f"del loss, shape\n{MOVE}").shown == f"nothing to move to {device}"
     on_device.ok("assert torch.ones(1).is_cpu and all(state['step'].is_cpu for state in opt.state.values())")

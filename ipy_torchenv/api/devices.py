@@ -67,7 +67,10 @@ def move_named(words: str, asked: Mapping[str, object], caller: FrameType | None
     variables = namespace.variables(caller)
     plan = movable.plan(name, variables, namespace.loop_variables(), asked)
     namespace.refuse_all({name: asked[name] for name in plan.empty})
-    return Move(**vars(carry_out(plan, [namespace.writable(caller), variables, asked, objects.pyro_store()])))
+    done = carry_out(plan, [namespace.writable(caller), variables, asked, objects.pyro_store()])
+    default = settings.env()["device"]
+    is_news = not asked and done.device not in (default, f"{default}:0")
+    return Move(**vars(replace(done, default_device=default * is_news)))
 
 
 def memory_seen_by(caller: FrameType | None, *, free: bool) -> Memory:

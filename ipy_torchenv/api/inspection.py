@@ -8,15 +8,19 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ipy_torchenv.api import namespace, notebook
-from ipy_torchenv.api.results import Explanation, Placement, Report
+from ipy_torchenv.api import namespace, notebook, records
+from ipy_torchenv.api.results import Chain, Explanation, Placement, Report
+from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.errors import CheckFailed, unknown
 from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Tensor
 from ipy_torchenv.core.flow import Flow
+from ipy_torchenv.render import memory as render_memory
 from ipy_torchenv.state import torch_import
 
 if TYPE_CHECKING:
     from ipy_torchenv.api.notebook import Notebook
+    from ipy_torchenv.core.findings import Finding
+    from ipy_torchenv.rules.common.evidence import Evidence
 
 
 def check(*objects: object, ignore: str | Iterable[str] = (), strict: bool = False, **named: object) -> Report:
@@ -39,6 +43,14 @@ def params(*objects: object, **named: object) -> Placement:
     return params_named(namespace.with_names(objects, caller) | named, caller)
 
 
+def why_grad(subject: object, /, *, of: object = None) -> Chain:
+    """Why this tensor or layer does or does not learn from the loss `of`, or else from the last backward."""
+    caller = sys._getframe(1)
+    asked = namespace.with_names([subject] if of is None else [subject, of], caller)
+    name, *loss = asked
+    return why_grad_named(asked, name, None if of is None else (loss or [name])[0], caller)
+
+
 def explain(rule: str) -> Explanation:
     """What a rule detects, with a bad and a good example."""
     from ipy_torchenv.rules import RULES
@@ -49,23 +61,58 @@ def explain(rule: str) -> Explanation:
     return Explanation(name, found.SUMMARY, "\n\n".join(paragraphs), found.BAD.strip(), found.GOOD.strip())
 
 
-def check_named(asked: Mapping[str, object], ignored: Iterable[str] = (), caller: FrameType | None = None) -> Report:
+def check_named(
+    asked: Mapping[str, object], ignored: Iterable[str] = (), caller: FrameType | None = None, *, unasked: bool = False
+) -> Report:
     if not torch_import.is_imported():
         namespace.refuse_all(asked)
         return Report()
-    from ipy_torchenv.probe.survey import survey
     from ipy_torchenv.rules import reporting
+
+    report = Report(**vars(reporting.report(_evidence(asked, caller, quick=unasked), set(ignored))))
+    if notebook.current and not unasked:
+        notebook.current.note_check(report)
+    return report
+
+
+def why_grad_named(asked: Mapping[str, object], name: str, loss: str | None, caller: FrameType | None = None) -> Chain:
+    if not torch_import.is_imported():
+        namespace.refuse_all(asked)
+    from ipy_torchenv.rules import reporting
+    from ipy_torchenv.rules.why_grad import chain
+
+    evidence = _evidence(asked, caller)
+    links, failing = chain(evidence, name, loss)
+    return Chain(name, links.loss, links.links, reporting.concerning(evidence, failing)[:2] if links.broken else ())
+
+
+def about_the_error(error: BaseException, ignored: Iterable[str]) -> tuple[list[Finding], tuple[str, ...]]:
+    """The findings that explain the last error, and notes on it."""
+    words = " ".join(each for each in error.args if type(each) is str)
+    if vocabulary.OUT_OF_MEMORY.search(words):
+        from ipy_torchenv.api.devices import memory_seen_by
+
+        return [], render_memory.after_running_out(memory_seen_by(None, free=False))
+    report = check_named({}, ignored, unasked=True)
+    return list(report.explaining), report.notes
+
+
+def _evidence(asked: Mapping[str, object], caller: FrameType | None, *, quick: bool = False) -> Evidence:
+    from ipy_torchenv.probe.survey import survey
     from ipy_torchenv.rules.common.evidence import Evidence
     from ipy_torchenv.source.linking import link
 
     flow, error = _history(caller)
-    facts = survey(namespace.variables(caller), asked, incidental=flow.loop_variables(), error=error, graphs=True)
+    current = notebook.current
+    outputs = current.caches.outputs() if current and not quick else {}
+    variables, incidental = namespace.variables(caller), flow.loop_variables()
+    facts = survey(variables, asked, incidental=incidental, error=error, outputs=outputs, graphs=True, quick=quick)
     _require_torch_objects(asked, facts)
     link(flow, facts)
-    report = Report(**vars(reporting.report(Evidence(facts, flow), set(ignored))))
-    if notebook.current:
-        notebook.current.note_check(report)
-    return report
+    evidence = Evidence(facts, flow, seen_to_step=current.stepped_optimizers() if current else ())
+    last_training = evidence.backwards[-1].call.context.run if evidence.backwards else 0
+    evidence.recording = records.latest(last_training) or evidence.recording
+    return evidence
 
 
 def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -> Placement:

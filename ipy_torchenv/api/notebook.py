@@ -41,6 +41,9 @@ class Notebook(Protocol):
 
     def hub(self) -> Hub: ...
 
+    def stepped_optimizers(self) -> set[int]:
+        """The ids of the live ones that have been seen to step."""
+
     def note_check(self, report: ReportData) -> None: ...
 
     def now(self) -> tuple[int | None, str]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from ipy_torchenv.core.chain import ChainData
 from ipy_torchenv.core.environment import EnvironmentData
 from ipy_torchenv.core.findings import ExplanationData, ReportData
 from ipy_torchenv.core.memory import MemoryData
 from ipy_torchenv.core.moves import MoveData
 from ipy_torchenv.core.placement import PlacementData
-from ipy_torchenv.render import environment, explanation, memory, move, placement, report
+from ipy_torchenv.render import chain, environment, explanation, memory, move, placement, report
 
 
 class _Shown:
@@ -29,6 +30,20 @@ class Report(_Shown, ReportData):
 
     __repr__ = report.text
     _repr_html_ = report.html
+
+
+class Remarks(_Shown, ReportData):
+    """What is said unasked: findings and notes, with no summary."""
+
+    __repr__ = report.remarks_text
+    _repr_html_ = report.remarks_html
+
+
+class Chain(_Shown, ChainData):
+    """Why a tensor or a layer does or does not learn. `broken` is the first link that fails, or None."""
+
+    __repr__ = chain.text
+    _repr_html_ = chain.html
 
 
 class Placement(_Shown, PlacementData):

@@ -27,6 +27,8 @@ class Thing:
     user_defined: bool = False
     name: str = ""  # empty if only an optimizer or a graph still holds it
     parent: Thing | None = None  # what it is named after; None for a variable
+    identity: int = 0  # the object's id, by which a recording knows it
+    flags: dict[str, bool] = field(default_factory=dict)  # of a parameter or module: attributes that are True or False
     local: bool = False  # named in a frame of the last error, not in the notebook
 
     def lineage(self) -> Iterator[Thing]:
@@ -83,6 +85,11 @@ class Tensor(Thing):
     retains_grad: bool = False
     bit: int = 0  # a trainable leaf's place in the sets that are held as integers
     graph: Graph | None = None
+    # Read only for a check.
+    memory: tuple[int, int] | None = None  # the identity and size of its storage
+    is_inference: bool = False
+    values: str = ""  # "nan", "inf", "zero" or "finite"; empty if they were not read
+    gradient: str = ""  # the same, or "none"
 
     @property
     def trainable(self) -> bool:
@@ -107,6 +114,7 @@ class Code(NamedTuple):
 class Module(Thing):
     initialised: bool = True
     training: bool = True
+    mode_matters: bool = False  # a dropout, or a norm with running statistics
     parameters: dict[str, Tensor] = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)
     children: dict[str, Module] = field(default_factory=dict)
@@ -135,6 +143,7 @@ class Module(Thing):
 class Optimizer(Thing):
     parameters: list[Tensor] = field(default_factory=list)
     state: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
+    rates: dict[Tensor, float] = field(default_factory=dict)
 
     @cached_property
     def bits(self) -> int:
@@ -176,6 +185,9 @@ class Facts:
     things: list[Thing]
     leaves: list[Tensor]  # in the order of their bits
     error: Raised | None = None
+    outputs: dict[str, Thing] = field(default_factory=dict)  # what IPython has cached; not among `things`
+    plain_default_device: str = ""  # set by `torch.set_default_device` or `--plain`
+    start_method: str = ""  # of new processes, unless a loader says otherwise
     skipped: list[str] = field(default_factory=list)
 
     def of(self, kind: type[Kind]) -> list[Kind]:

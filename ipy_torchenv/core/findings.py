@@ -69,6 +69,8 @@ class ReportData:
     checked: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     unexplained: str | None = None  # the error just raised, if no rule knows its cause
+    explaining: tuple[Finding, ...] = ()  # the findings that are its cause
+    notes: tuple[str, ...] = ()  # what else is known about it
 
     @property
     def ok(self) -> bool:
@@ -82,6 +84,7 @@ class ReportData:
             "checked": list(self.checked),
             "skipped": list(self.skipped),
             "unexplained": self.unexplained,
+            "notes": list(self.notes),
         }
 
 

@@ -130,6 +130,14 @@ class Value:
         return list(found)
 
 
+class Append(NamedTuple):
+    container: Value
+    item: Value
+    site: Site
+    context: Context
+    order: int
+
+
 @dataclass(eq=False, repr=False)
 class Stop:
     """The statement at which a replay ended: it raised, or it is the one that asks for the check."""
@@ -144,6 +152,7 @@ class Flow:
     units: list[Unit] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     bindings: list[Binding] = field(default_factory=list)
+    appends: list[Append] = field(default_factory=list)
     variables: dict[str, Value] = field(default_factory=dict)
     failure: Stop | None = None
     skipped: list[str] = field(default_factory=list)

@@ -28,6 +28,7 @@ class MoveData:
     moved: tuple[Moved, ...] = ()
     stayed: tuple[Stayed, ...] = ()
     skipped: tuple[str, ...] = ()
+    default_device: str = ""  # given if everything was to move, and new tensors are made elsewhere
 
     def to_dict(self) -> dict[str, Any]:
         return dict(listed(asdict(self)))

@@ -25,6 +25,10 @@ class Unit:
     def holds(self, code: Code) -> bool:
         return code.file.startswith("<timed") if self.timed else code.text.rstrip() == self.python.rstrip()
 
+    def class_around(self, line: int) -> str | None:
+        classes = (node for node in ast.walk(self.tree) if isinstance(node, ast.ClassDef))
+        return next((node.name for node in classes if node.lineno <= line <= (node.end_lineno or 0)), None)
+
     def location(self, line: int) -> Location | None:
         wanted = self.python.split("\n")[line - 1 : line]
         if not wanted:

@@ -11,18 +11,20 @@ def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-DETACHES = words("detach detach_ .data state_dict")
+DETACHES = words("detach detach_ .data state_dict Variable")
 TO_PYTHON = words("item tolist numpy")
 HAS_NO_GRADIENT = words(
     "argmax argmin argsort sample multinomial long int bool byte short char eq ne lt le gt ge compare nonzero"
     " bucketize searchsorted .indices"
 )
+HAS_ZERO_GRADIENT = words("round floor ceil trunc fix sign sgn heaviside floor_divide")
 GIVES_INDICES_SECOND = words("max min topk sort median mode kthvalue")
 # Their result does not depend on the values of their input.
 METADATA = words(
     ".shape .device .dtype .ndim .requires_grad .grad .grad_fn .is_leaf .training size dim numel len range isinstance"
     " zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full deepcopy"
     " print format str nelement ndimension element_size stride get_device is_floating_point hasattr"
+    " set_requires_grad clear_grad"
 )
 ONLY_RECEIVER_COUNTS = words("to type_as view_as expand_as reshape_as")
 # They hand on the objects that they are given, in any grad mode.
@@ -48,11 +50,54 @@ SAVES_NOTHING = VIEWS | words(
     " Identity Flatten"
 )
 
+SINGULAR = words("sqrt rsqrt log log2 log10 log1p div reciprocal acos asin arccos arcsin atanh std exp")
+ELEMENTWISE_LOSSES = words("mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss")
+# What must not come right before each.
+WANTS_SCORES = {
+    "cross_entropy": ("softmax", "sigmoid"),
+    "binary_cross_entropy_with_logits": ("sigmoid", "softmax"),
+    "nll_loss": ("softmax",),
+    "log_softmax": ("softmax",),
+    "softmax": ("softmax",),
+    "sigmoid": ("sigmoid",),
+    "Categorical": ("softmax",),
+}
+OUT_OF_MEMORY = re.compile(r"(?i)out of memory|can't allocate memory|not enough memory")
+
+_FUNCTIONS = {
+    "CrossEntropyLoss": "cross_entropy",
+    "BCEWithLogitsLoss": "binary_cross_entropy_with_logits",
+    "NLLLoss": "nll_loss",
+    "MSELoss": "mse_loss",
+    "L1Loss": "l1_loss",
+    "SmoothL1Loss": "smooth_l1_loss",
+    "HuberLoss": "huber_loss",
+    "Softmax": "softmax",
+    "LogSoftmax": "log_softmax",
+    "Sigmoid": "sigmoid",
+}
+_FREEZING = re.compile(r"(?i)req\w*?_?gr?a?r?d\w*|trainable")
 _TRAINABLE_LAYER = re.compile(
     r"(Lazy)?(Linear|Conv(Transpose)?[123]d|BatchNorm[123]d)|Bilinear|Embedding(Bag)?|(RNN|LSTM|GRU)(Cell)?"
     r"|MultiheadAttention|Transformer((En|De)coder(Layer)?)?|(Layer|Group|RMS)Norm|PReLU"
 )
 _FROM_VALUES = re.compile(r"torch\.(tensor|(Float|Double|Half|Long|Int)?Tensor)|builtins\.(float|int)|(numpy|math)\..*")
+
+
+def as_function(name: str) -> str:
+    """The function that does what this layer does."""
+    return _FUNCTIONS.get(name, name)
+
+
+def is_meant_to_freeze(attribute: str) -> bool:
+    return bool(_FREEZING.fullmatch(attribute))
+
+
+def is_outer_product(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether each shape stretches the other. A negative size is that of a batch."""
+    width = max(len(first), len(second))
+    pairs = list(zip((1,) * (width - len(first)) + first, (1,) * (width - len(second)) + second, strict=True))
+    return any(a == 1 != b for a, b in pairs) and any(b == 1 != a for a, b in pairs)
 
 
 def is_trainable_layer(name: str) -> bool:
@@ -78,6 +123,16 @@ def has_no_gradient(value: Value) -> bool:
         source = value.inputs[0]
         return source.kind is Kind.OP and source.op in GIVES_INDICES_SECOND and not source.path.startswith("builtins")
     return value.op in HAS_NO_GRADIENT and not copies_values(value)
+
+
+def starves_checkpoint(value: Value) -> bool:
+    """A reentrant checkpoint builds a graph only if one of its tensor arguments requires grad."""
+    if value.path != "torch.utils.checkpoint.checkpoint" or value.keyword("use_reentrant") not in (True, None):
+        return False
+    is_unseen = any(
+        each.kind is Kind.UNKNOWN and not each.thing for given in value.arguments for each in given.ancestry()
+    )
+    return not is_unseen and not any(given.reach for given in value.arguments)
 
 
 def cuts(value: Value) -> bool:

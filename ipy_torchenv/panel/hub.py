@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 from ipy_torchenv.api import inspection, settings
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.panel import protocol
 from ipy_torchenv.panel.ticker import Ticker
-from ipy_torchenv.shell.guard import guarded
 
 if TYPE_CHECKING:
     from ipy_torchenv.shell.session import Session

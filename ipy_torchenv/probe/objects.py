@@ -42,6 +42,8 @@ _INERT_PACKAGES = frozenset(
     ["IPython", "ipykernel", "ipy_torchenv", "logging", "matplotlib", "numpy", "pandas", "pathlib", "traitlets"]
 )
 _BY_POSITION = (nn.Sequential, nn.ModuleList, nn.ParameterList)
+_BY_MODE = (*nn.Dropout.__bases__, *nn.BatchNorm1d.__bases__)
+_FREEZING = ("requires_grad", "require_grad", "requires_grad_", "trainable")
 _BY_KEY = (nn.ModuleDict, nn.ParameterDict)
 
 
@@ -65,6 +67,7 @@ class Scanner:
         if id(value) not in self.found:
             view = self._view(type(value))
             fact = tensors.describe(value, view.name if view else "Tensor")
+            fact.identity = id(value)
             if fact.trainable:
                 fact.bit = 1 << len(self.leaves)
                 self.leaves.append(fact)
@@ -93,6 +96,7 @@ class Scanner:
             return self.tensor(value)
         kind = Module if issubclass(cls, nn.Module) else Optimizer if issubclass(cls, torch.optim.Optimizer) else Thing
         thing = kind(view.name, is_container=issubclass(cls, CONTAINERS), user_defined=view.user_defined)
+        thing.identity = id(value)
         if kind is not Thing or view.user_defined:
             library_depth = 0
         elif not thing.is_container and cls is not types.SimpleNamespace:
@@ -143,6 +147,10 @@ class Scanner:
         tables = torch_private.module_tables(attributes)
         module.initialised = tables is not None
         module.training = attributes.get("training") is not False
+        module.mode_matters = issubclass(type(value), _BY_MODE) and bool(
+            attributes.get("p") or attributes.get("track_running_stats")
+        )
+        module.flags = {name: item for name in _FREEZING if type(item := attributes.get(name)) is bool}
         module.methods = view.methods
         parameters, buffers, children = (
             self._things(_registered(type(value), table), 0, 0) for table in tables or ({}, {}, {})
@@ -164,7 +172,10 @@ class Scanner:
         groups = attributes.get("param_groups")
         for group in groups if type(groups) is list else ():
             held = _as_dict(group).get("params")
-            optimizer.parameters += map(self.tensor, filter(_is_tensor, held if type(held) is list else ()))
+            parameters = list(map(self.tensor, filter(_is_tensor, held if type(held) is list else ())))
+            optimizer.parameters += parameters
+            if type(rate := _as_dict(group).get("lr")) in (int, float):
+                optimizer.rates |= dict.fromkeys(parameters, float(rate or 0))
         for parameter, state in _entries(attributes.get("state")):
             if _is_tensor(parameter):
                 kept = {key: self.tensor(item) for key, item in _as_dict(state).items() if _is_tensor(item)}

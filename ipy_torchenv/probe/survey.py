@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import multiprocessing
 from collections.abc import Container, Mapping
 
 from ipy_torchenv import torch_private
-from ipy_torchenv.core.facts import Facts, Tensor
+from ipy_torchenv.core.facts import Facts, Tensor, Thing
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.probe import error as errors
+from ipy_torchenv.probe import values
 from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
 from ipy_torchenv.probe.objects import AFTER_EACH_CELL, ON_REQUEST, Scanner, pyro_parameters
@@ -19,6 +21,7 @@ def survey(
     *,
     incidental: Container[str] = (),
     error: BaseException | None = None,
+    outputs: Mapping[str, object] | None = None,
     graphs: bool = False,
     quick: bool = False,
 ) -> Facts:
@@ -36,9 +39,22 @@ def survey(
                 name_all(frame.variables | frame.operands, local=True)
         if graphs:
             _add_graphs(scanner, facts)
+            values.add_to(scanner)
+            facts.outputs = _cached(outputs or {})
+            facts.plain_default_device = torch_private.plain_default_device()
+            facts.start_method = multiprocessing.get_start_method(allow_none=True) or ""
     facts.things = [thing for _, thing in scanner.found.values()]
     facts.skipped = limits_met(scanner)
     return facts
+
+
+def _cached(outputs: Mapping[str, object]) -> dict[str, Thing]:
+    scanner = Scanner(AFTER_EACH_CELL)
+    roots = scanner.scan(outputs)
+    for value, fact in scanner.found.values():
+        if isinstance(fact, Tensor) and fact.device != "meta":
+            fact.memory = torch_private.storage_of(value)
+    return roots
 
 
 def _add_graphs(scanner: Scanner, facts: Facts) -> None:

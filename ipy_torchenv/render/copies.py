@@ -23,21 +23,25 @@ def _advice(copies: Copies) -> str:
         case Reason.MET if name.startswith("self."):
             return f"`{name}` is on cpu; make it a buffer, or run `%torch_move {device}`"
         case Reason.MET if name:
-            return f'`{name}` is on cpu; write `{name} = {name}.to("{device}")` first'
+            return (
+                f'`{name}` is on cpu; write `{name} = {name}.to("{device}")` first, if you can for all the data at once'
+            )
         case Reason.MET:
             return f'data is on cpu; add `.to("{device}")` where it is made'
         case Reason.WRITTEN:
             return f'`{name}` updates a tensor that is on cpu, so it ran there; move that with `.to("{device}")`'
         case Reason.NUMBERS:
             return f"lengths are read on cpu; write `{f'{name} = {name}' if name else ''}.cpu()` first"
+        case Reason.NUMPY if copies.nbytes <= 8 * copies.number:
+            return "NumPy needs cpu memory; for a single number write `.item()`, or `torch.stack` them first"
         case Reason.NUMPY:
             return f"NumPy needs cpu memory; write `{name}.cpu().numpy()` once, and keep the array"
         case Reason.MISSING:
             return f"`{name}` ran on cpu, since {device} lacks it for these operands; give it `.cpu()` tensors"
         case Reason.GENERATOR:
             return (
-                f'`{name}` drew where its generator is; `torch.Generator("{device}")` saves the copies, '
-                "and gives other numbers"
+                f"`{name}` ran where its generator is, which keeps its numbers; if other numbers will do, write "
+                f'`torch.Generator("{device}")`'
             )
         case Reason.WORKERS:
             return "a DataLoader's workers need the data on cpu; write `num_workers=0`"

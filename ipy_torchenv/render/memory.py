@@ -13,6 +13,7 @@ MOST_HOLDERS = 12
 _FIGURES = ("allocated", "reserved", "peak", "free", "total")
 _KINDS = {"output": "cached output", "traceback": "variables of its frames", "graph": "kept for backward"}
 _IPYTHONS = ("output", "traceback")
+_SELF_EVIDENT = ("variable", *_IPYTHONS)
 
 Table = tuple[list[str], list[list[str]], range]
 
@@ -33,6 +34,21 @@ def html(memory: MemoryData) -> str:
     return markup.page(markup.card(tone, *news) if news else "", *tables, *remarks)
 
 
+def after_running_out(memory: MemoryData) -> tuple[str, ...]:
+    """The largest holders on the fullest accelerator, or else on the CPU."""
+    device = max(memory.devices, key=lambda each: (each.reserved is not None, each.allocated or 0)).device
+    holders = [holder for holder in memory.holders if holder.device == device]
+    if not holders:
+        return ()
+    named = [
+        f"{markup.named(each.name)}{f' ({each.kind})' * (each.kind not in _SELF_EVIDENT)} {size(each.nbytes)}"
+        for each in holders[:4]
+    ]
+    cached = _total([holder for holder in holders if holder.kind in _IPYTHONS])
+    advice = f"`%torch_mem --free` gets back {size(cached)}" if cached else "`%torch_mem` shows all"
+    return (f"held on {device}: {', '.join(named)}; {advice}",)
+
+
 def _news(memory: MemoryData) -> Iterator[str]:
     for each in memory.devices:
         if each.failure:
@@ -45,8 +61,10 @@ def _news(memory: MemoryData) -> Iterator[str]:
     dropped = listing([markup.named(name) for name in memory.dropped], 6)
     yield f"dropped {dropped}" if dropped else "IPython held no tensor and no traceback"
     for freed in memory.freed:
-        cache = f"; {size(freed.cache)} of cache went back to the driver" if freed.cache else ""
-        yield f"freed {size(freed.nbytes)} on {freed.device}{cache}"
+        if freed.nbytes:
+            yield f"freed {size(freed.nbytes)} on {freed.device}"
+        if freed.cache:
+            yield f"torch gave {size(freed.cache)} of reserved memory on {freed.device} back to the driver"
     if not memory.freed:
         yield "no memory came back"
 
@@ -65,7 +83,15 @@ def _holder_rows(memory: MemoryData, device: DeviceMemory) -> list[list[str]]:
     shown, rest = (
         (holders, []) if len(holders) <= MOST_HOLDERS + 1 else (holders[:MOST_HOLDERS], holders[MOST_HOLDERS:])
     )
-    rows = [[each.name, size(each.nbytes), _KINDS.get(each.kind, each.kind), listing(each.also)] for each in shown]
+    rows = [
+        [
+            each.name,
+            size(each.nbytes),
+            _KINDS.get(each.kind, each.kind),
+            ", ".join([*each.also[:3], *["…"] * (len(each.also) > 3)]),
+        ]
+        for each in shown
+    ]
     if rest:
         rows.append([count(len(rest), "smaller holder"), size(_total(rest)), "", ""])
     unexplained = memory.unexplained(device.device)

@@ -19,6 +19,8 @@ def lines(move: MoveData) -> list[str]:
     for each in move.stayed:
         groups.setdefault((each.device, each.reason), []).append(each.name)
     said += [f"still on {device}: {_names(names)} ({reason})" for (device, reason), names in groups.items()]
+    if move.moved and move.default_device:
+        said.append(f"new tensors are still made on {move.default_device}; `%torch_device {move.device}` changes that")
     return said + [f"skipped: {reason}" for reason in move.skipped]
 
 

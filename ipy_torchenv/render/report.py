@@ -19,13 +19,13 @@ _BACKWARD = {
 
 
 def text(report: ReportData) -> str:
-    blocks = [_finding_text(finding) for finding in report.findings]
+    blocks = [finding_text(finding) for finding in report.findings]
     blocks += ["\n  ".join(_tensor_lines(tensor)) for tensor in report.tensors]
     return "\n\n".join([*blocks, "\n".join([verdict(report), *caveats(report)])])
 
 
 def html(report: ReportData) -> str:
-    cards = [_finding_html(finding) for finding in report.findings]
+    cards = [finding_html(finding) for finding in report.findings]
     cards += [
         markup.card("plain", *(markup.line(markup.prose(line)) for line in _tensor_lines(tensor)))
         for tensor in report.tensors
@@ -38,14 +38,23 @@ def html(report: ReportData) -> str:
     return markup.page(*cards, *(markup.line(markup.prose(caveat)) for caveat in caveats(report)))
 
 
-def _finding_text(finding: Finding) -> str:
+def remarks_text(report: ReportData) -> str:
+    return "\n".join([*map(finding_text, report.findings), *(f"note: {note}" for note in report.notes)])
+
+
+def remarks_html(report: ReportData) -> str:
+    notes = (markup.card("hint", markup.line(markup.prose(note))) for note in report.notes)
+    return markup.page(*map(finding_html, report.findings), *notes)
+
+
+def finding_text(finding: Finding) -> str:
     lines = [f"{finding.severity}[{finding.rule}]: {finding.message}"]
     if finding.location:
         lines.append(f"{finding.location}:  {finding.location.source}")
     return "\n  ".join(filter(None, [*lines, finding.detail, f"fix: {finding.fix}"]))
 
 
-def _finding_html(finding: Finding) -> str:
+def finding_html(finding: Finding) -> str:
     label = f'<b style="color:{markup.COLOURS[finding.severity]}">{finding.severity}</b>'
     rule = f'<span style="{markup.MUTED}">[{finding.rule}]</span>'
     lines = [f"{label} {rule} <b>{markup.prose(finding.message)}</b>"]
@@ -92,4 +101,8 @@ def verdict(report: ReportData) -> str:
 
 def caveats(report: ReportData) -> list[str]:
     unexplained = [f"No rule explains the last error: {report.unexplained}"] if report.unexplained else []
-    return [*unexplained, *(f"skipped: {reason}" for reason in report.skipped)]
+    return [
+        *unexplained,
+        *(f"note: {note}" for note in report.notes),
+        *(f"skipped: {reason}" for reason in report.skipped),
+    ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ipy_torchenv.core.flow import GradOff
+from ipy_torchenv.rules.common import recorded_cuts
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
 from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH, lost_gradients
 
@@ -48,6 +49,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     yield from _refused_hook(evidence)
     yield from _inside_library(evidence)
     yield from _by_a_flag(evidence)
+    yield from recorded_cuts.diagnoses(evidence, "grad-mode-off", "run what should learn with gradients on")
 
 
 def _headline(off: GradOff, result: str) -> str:

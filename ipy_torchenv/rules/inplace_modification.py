@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Iterator
 
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Optimizer, Overwritten, Raised, Tensor
 from ipy_torchenv.core.flow import Kind, Value
+from ipy_torchenv.core.recording import Write
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
@@ -81,12 +83,34 @@ def _overwritten(
     graph = list(graph_behind(loss)) if loss else []
     of_parameter = bool(seen and seen.tensor and seen.tensor.trainable)
     writers = [] if of_parameter else _writes(evidence, graph, error)
+    recorded = _recorded_write(evidence, error)
+    if recorded and recorded.code and (seen_to_write := [each for each in writers if each.site.covers(recorded.code)]):
+        writers = seen_to_write
     found = _by_write(writers[0], name) if len(writers) == 1 else None
     if loss and not writers:
         found = _by_step(evidence, loss, graph, seen)
+    if found is None and recorded:
+        found = _unlocated(name, seen, [])
+        found = found._replace(
+            subjects=[*evidence.names_at(recorded.code)[:2], *found.subjects],
+            location=evidence.locate(recorded.code),
+            detail=f"The recording shows that `{recorded.op}` on this line wrote to it.",
+        )
     found = found or _unlocated(name, seen, writers)
     about = [tensor, *found.about, *evidence.facts.leaves_in(loss.reach if loss else 0)]
     return found._replace(about=about, causes=[error, tensor])
+
+
+def _recorded_write(evidence: Evidence, error: Raised | None) -> Write | None:
+    """torch's message gives the tensor's shape, and the version that was saved; the next write is the one."""
+    told = re.search(r"\[([\d, ]*)\]\].* is at version (\d+); expected version (\d+)", error.message) if error else None
+    if told is None:
+        return None
+    elements = math.prod(map(int, re.findall(r"\d+", told[1])))
+    fitting = [
+        each for each in evidence.recording.writes if each.elements == elements and each.version == int(told[3]) + 1
+    ]
+    return fitting[-1] if len({each.code for each in fitting}) == 1 else None
 
 
 def _writes(evidence: Evidence, graph: list[Value], error: Raised | None) -> list[Value]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing, bits_of
 from ipy_torchenv.core.findings import MOST_SUBJECTS, SEVERITIES, Finding, Reach, ReportData, TensorSummary
 from ipy_torchenv.core.wording import count, shortened
-from ipy_torchenv.rules import RULES
+from ipy_torchenv.rules import RULES, error_notes
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
 _LONGEST_ERROR = 160
@@ -34,6 +34,17 @@ def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
         _checked(facts),
         tuple(skipped),
         unexplained,
+        tuple(dict.fromkeys(_finding(rule, found) for rule, found in shown if facts.error in found.causes)),
+        tuple(error_notes.about(evidence)) if unexplained else (),
+    )
+
+
+def concerning(evidence: Evidence, tensors: Iterable[Tensor]) -> tuple[Finding, ...]:
+    """The findings that have one of these tensors, or a layer with one, as their cause or subject."""
+    things = {each for tensor in tensors for each in tensor.lineage()}
+    diagnoses = _diagnoses(evidence, set(), [])
+    return tuple(
+        _finding(rule, found) for rule, found in diagnoses if not things.isdisjoint([*found.about, *found.causes])
     )
 
 

@@ -198,7 +198,7 @@ def _stale(
         created.location if created else None,
         detail,
         about=[optimizer, *(thing for victim in victims for thing in victim.within())],
-        causes=[optimizer, *optimizer.parameters],
+        causes=[optimizer, *optimizer.parameters, *victims],
     )
 
 

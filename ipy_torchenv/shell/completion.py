@@ -9,9 +9,10 @@ from typing import Any
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
 from ipy_torchenv.api import notebook
+from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.core.keys import KEYS
+from ipy_torchenv.core.watching import LEVELS
 from ipy_torchenv.shell.arguments import OPTIONS
-from ipy_torchenv.shell.guard import guarded
 from ipy_torchenv.state import torch_import
 
 _MAGIC = re.compile(r"(?:^\s*|=\s*)%{1,2}(\w+)\s(.*)")
@@ -46,10 +47,12 @@ def _vocabulary(magic: str, arguments: str, fragment: str) -> Sequence[str]:
         return sorted(RULES)
     if magic == "torch_move" and not re.search(r"(^|\s)[^-\s]\S*\s", arguments) and not fragment.startswith("$"):
         return [name for name in _values("device") if name != "meta"]
-    if magic in ("check_graph", "torch_params", "torch_move") or fragment.startswith("$"):
+    if magic in ("check_graph", "torch_params", "torch_move", "why_grad") or fragment.startswith("$"):
         # IPython completes `model.` after a magic, but not `mod`.
         names = notebook.current.variables() if notebook.current and fragment else {}
         return ["$" * fragment.startswith("$") + name for name in sorted(names)]
+    if magic == "torch_watch":
+        return LEVELS
     if magic == "torch_env":
         assignment = re.search(r"(\w+)=\S*$", arguments)
         return _values(assignment[1]) if assignment else [f"{key}=" for key in KEYS]

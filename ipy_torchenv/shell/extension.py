@@ -14,6 +14,7 @@ from ipy_torchenv.shell.inspection_magics import InspectionMagics
 from ipy_torchenv.shell.panel_magics import PanelMagics
 from ipy_torchenv.shell.session import Session
 from ipy_torchenv.shell.state_magics import StateMagics
+from ipy_torchenv.shell.watch_magics import TorchWatch
 from ipy_torchenv.state import registry, torch_import
 
 
@@ -25,12 +26,17 @@ def load(shell: Any) -> None:
     for event, hook in session.hooks.items():
         shell.events.register(event, hook)
         registry.on_unload(functools.partial(shell.events.unregister, event, hook))
-    for magics in (StateMagics(shell, session), DeviceMagics(shell), InspectionMagics(shell), PanelMagics(shell)):
+    settings = TorchWatch(shell, session)
+    assert settings.watch is not None
+    session.observers.append(settings.watch)
+    looking = InspectionMagics(shell, session, settings.watch), PanelMagics(shell)
+    for magics in (StateMagics(shell, session), DeviceMagics(shell), *looking, settings):
         _register(shell.magics_manager, magics)
     registry.insert(shell.input_transformers_cleanup, Unwrapper())
     registry.insert(shell.Completer.custom_matchers, completion.matcher)
     origin = "before loading" if torch_import.is_imported() else "when torch was imported"
     torch_import.when_imported(functools.partial(session.attach_to_torch, origin))
+    torch_import.when_imported(settings.watch.attach_to_torch)
     if session.has_front_end:
         from ipy_torchenv.panel import comms
 

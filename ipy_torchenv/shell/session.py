@@ -6,6 +6,7 @@ import linecache
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,8 +14,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ipy_torchenv.core.cells import CellRun, LastCheck
+from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.shell import refusals
-from ipy_torchenv.shell.guard import guarded
 from ipy_torchenv.state import torch_import
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Session:
         self.ledger: Ledger | None = None
         self.last_check: LastCheck | None = None
         self.observers: list[Observer] = []
+        self.stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._hub: Hub | None = None
         self._actor = "outside a cell"
         self._shell: Any = shell
@@ -128,6 +130,9 @@ class Session:
 
             self._hub = Hub(self, lambda work: self._shell.kernel.io_loop.add_callback(work))
         return self._hub
+
+    def stepped_optimizers(self) -> set[int]:
+        return set(self.stepped)
 
     def note_check(self, report: ReportData) -> None:
         self.last_check = LastCheck(report, self.now()[1], len(self._cells) + self.runs_a_cell())

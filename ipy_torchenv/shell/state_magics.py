@@ -214,8 +214,8 @@ def _device_answer(environment: Environment) -> str:
 
 
 def _choices(environment: Environment) -> str:
+    from ipy_torchenv import torch_private
     from ipy_torchenv.state import devices
-    from ipy_torchenv.state.switches import Device
 
     origin = next(setting.origin for setting in environment.settings if setting.key == "device")
     override = os.environ.get(devices.OVERRIDE)
@@ -223,7 +223,8 @@ def _choices(environment: Environment) -> str:
         (origin and f" (last changed: {origin})")
         + f"\navailable: {', '.join(devices.available())}"
         + (f"; `auto` is {devices.OVERRIDE}={override}" if override else "")
-        + f"\nThis is torch's own default device, as with `{PLAIN}`: nothing is copied." * Device.is_plain()
+        + f"\nThis is torch's own default device, as with `{PLAIN}`: nothing is copied."
+        * bool(torch_private.plain_default_device())
     )
 
 

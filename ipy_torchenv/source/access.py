@@ -111,13 +111,14 @@ def elements(machine: Machine, node: Any, source: Value) -> list[Value]:
         return [machine.make(Kind.CONTAINER, node, items=row) for row in rows]
     sample = sample_of(source)
     if sample and sample.items:
-        batch = [machine.make(Kind.EACH, node, inputs=[column]) for column in sample.items]
+        each = "batch" if source.op == "DataLoader" else ""
+        batch = [machine.make(Kind.EACH, node, each, [column]) for column in sample.items]
         return [machine.make(Kind.CONTAINER, node, items=batch)]
     return [machine.make(Kind.EACH, node, inputs=[sample or source])]
 
 
 def sample_of(source: Value) -> Value | None:
-    return source.payload if source.kind is Kind.OP and isinstance(source.payload, Value) else None
+    return source.payload if source.path.startswith("torch.utils.data.") else None
 
 
 def bind(machine: Machine, name: str, node: Any, value: Value, *, by_loop: bool = False) -> None:
@@ -130,9 +131,9 @@ def bind(machine: Machine, name: str, node: Any, value: Value, *, by_loop: bool 
 def set_member(machine: Machine, name: str, node: Any, holder: Value, step: str, value: Value) -> None:
     if step == ".requires_grad":
         holder.declared = None if value.kind is Kind.CONSTANT and not value.payload else machine.site(node)
+        machine.make(Kind.OP, node, "set_requires_grad", [holder], arguments=(value,))
     elif step in (".grad", "._grad"):
-        if value.kind is not Kind.CONSTANT:
-            machine.make(Kind.OP, node, "set_grad", [holder])
+        machine.make(Kind.OP, node, "clear_grad" if value.kind is Kind.CONSTANT else "set_grad", [holder])
     elif step in _COMPUTED:
         machine.make(Kind.OP, node, "set_data", [value])
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.flow import GradOff, Kind, Value
+from ipy_torchenv.core.flow import Append, GradOff, Kind, Value
 from ipy_torchenv.source import access
 from ipy_torchenv.source.machine import Function, Machine, Scope, Stopped
 
@@ -80,6 +80,7 @@ def call_method(machine: Machine, receiver: Value, name: str, call: Call) -> Val
     if name == "requires_grad_":
         flags = [flag.payload for flag in call.given if flag.kind is Kind.CONSTANT]
         receiver.declared = machine.site(call.node) if all(flags) else None
+        _op(machine, Kind.OP, name, [receiver], call)
         return receiver
     if name == "values" and (held := [value for step, value in receiver.members.items() if step[0] == "["]):
         return machine.make(Kind.CONTAINER, call.node, items=held)
@@ -121,6 +122,8 @@ def _library(machine: Machine, path: str, call: Call) -> Value:
         return machine.make(Kind.CONTAINER, call.node, items=[] if name == "list" else None, members=members)
     if path.startswith("torch.nn.init.") and arguments:
         return arguments[0]
+    if path.startswith("torch.utils.checkpoint.checkpoint") and arguments:
+        return _checkpoint(machine, path, call)
     result = _op(machine, Kind.OP, name, [], call, path=path, is_module=vocabulary.builds_module(path))
     if path == "copy.deepcopy" and arguments:
         result.is_module = arguments[0].is_module
@@ -142,6 +145,15 @@ def _library(machine: Machine, path: str, call: Call) -> Value:
     if arguments and path.startswith("torch.") and (result.keyword("inplace") is True or name == "relu_"):
         return result if result.is_module else access.write(machine, result, arguments[0])
     return result
+
+
+def _checkpoint(machine: Machine, path: str, call: Call) -> Value:
+    """Its arguments are the tensors that it passes on."""
+    function, *given = call.arguments
+    given = given[1:] if path.endswith("_sequential") else given
+    inner = call_value(machine, function, Call(call.node, given, {}, call.complete))
+    fields = {"arguments": tuple(given), "keywords": call.keywords, "payload": function}
+    return machine.make(Kind.OP, call.node, path.rpartition(".")[2], [inner], path=path, **fields)
 
 
 def _sample(machine: Machine, name: str, call: Call) -> Value | None:
@@ -170,6 +182,9 @@ def _stores(machine: Machine, receiver: Value, name: str, call: Call) -> bool:
     if name == "clear" and receiver.kind is Kind.CONTAINER:
         receiver.items, receiver.members = receiver.items and [], {}
         return True
+    if name == "append" and arguments and not receiver.is_module:
+        order = len(machine.flow.values)
+        machine.flow.appends.append(Append(receiver, arguments[0], machine.site(call.node), machine.context, order))
     if receiver.items is None or name not in ("append", "extend", "insert") or not arguments:
         return False
     added = access.elements(machine, call.node, arguments[0]) if name == "extend" else arguments[-1:]

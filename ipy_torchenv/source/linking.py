@@ -90,7 +90,11 @@ def _trace_gradients(flow: Flow, live_leaves: int) -> None:
         unseen = 1 << (live_leaves + value.order % _UNSEEN_BITS)
         incoming = 0 if value.op in vocabulary.METADATA else _incoming(value, unseen)
         value.is_vague = _is_vague(value)
-        if vocabulary.cuts(value) or (value.context.off and vocabulary.computes(value)):
+        if (
+            vocabulary.cuts(value)
+            or vocabulary.starves_checkpoint(value)
+            or (value.context.off and vocabulary.computes(value))
+        ):
             value.dropped, incoming = 0 if value.is_vague else incoming, 0
         value.reach = _own_reach(value, incoming, unseen)
 

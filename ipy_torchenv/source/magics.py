@@ -16,13 +16,14 @@ _RUN_THEIR_CODE = ("time", "capture", "prun")
 
 
 def follow(machine: Machine, node: ast.Call, name: str, line: str, body: str | None) -> None:
-    line = line.partition("#")[0] if name not in _RUN_THEIR_CODE else line
+    runs_its_code = name in _RUN_THEIR_CODE or (name == "check_graph" and body not in (None, REST_OF_CELL))
+    line = line if runs_its_code else line.partition("#")[0]
     if name in ("nograd", "torch_env"):
         enabled = _grad_enabled(name, line.lower())
         if enabled is not None:
             how, prefix = ("cell", "%%") if body == REST_OF_CELL else ("switch", "%")
             machine.switch_grad(None if enabled else GradOff(how, prefix + name, machine.site(node)))
-    elif name in _RUN_THEIR_CODE:
+    elif runs_its_code:
         first_line = node.lineno + (body is not None)
         if unit := parse_body(body or line, machine.to_python, machine.scope.unit, first_line, name == "time"):
             machine.flow.units.append(unit)

@@ -14,7 +14,9 @@ from pathlib import Path
 from ipy_torchenv.core.units import Unit
 from ipy_torchenv.core.vocabulary import words
 
-_LOOKING_MAGICS = words("check_graph torch_params torch_mem load_ext reload_ext pinfo pinfo2 who whos tb debug")
+_LOOKING_MAGICS = words(
+    "check_graph torch_params torch_mem why_grad torch_watch load_ext reload_ext pinfo pinfo2 who whos tb debug"
+)
 _LOOKING_CALLS = words(
     "print display type len dir repr next list size dim parameters get_ipython check params explain env to_dict"
 )
@@ -77,7 +79,9 @@ def _looks(statement: ast.stmt) -> bool:
 
 def _call_looks(call: ast.Call) -> bool:
     if magic := magic_call(call):
-        return magic[0] in _LOOKING_MAGICS or (magic[0] in ("torch_env", "torch_device") and not magic[1].strip())
+        return (magic[0] in _LOOKING_MAGICS and magic[2] is None) or (
+            magic[0] in ("torch_env", "torch_device") and not magic[1].strip()
+        )
     return _callee(call) in _LOOKING_CALLS
 
 

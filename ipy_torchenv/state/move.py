@@ -6,7 +6,6 @@ Every copy is made before any tensor changes, so running out of memory leaves no
 from __future__ import annotations
 
 import contextlib
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -17,13 +16,12 @@ from torch import Tensor
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.moves import Moved, MoveData, Stayed
+from ipy_torchenv.core.vocabulary import OUT_OF_MEMORY
 from ipy_torchenv.core.wording import size
 from ipy_torchenv.probe import tensors
 from ipy_torchenv.probe.movable import Item, Plan
 from ipy_torchenv.probe.references import References
 from ipy_torchenv.state import free, rebinding, transfer
-
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
 def carry_out(plan: Plan, namespaces: Iterable[object]) -> MoveData:
@@ -32,7 +30,7 @@ def carry_out(plan: Plan, namespaces: Iterable[object]) -> MoveData:
         with torch_private.no_torch_function():
             return _Move(plan).run(namespaces)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not OUT_OF_MEMORY.search(str(error)):
             raise
     free.release_cache()  # here, where the error and the copies in its frames are gone
     with torch_private.no_torch_function():

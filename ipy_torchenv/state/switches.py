@@ -38,12 +38,6 @@ class Device(Switch):
             return f"{name}:{backend.current_device() if backend.is_initialized() else 0}"
         return name
 
-    @staticmethod
-    def is_plain() -> bool:
-        """Whether the default device is torch's own, set by `--plain` or by hand."""
-        mode = torch_private.default_device_mode()
-        return type(mode) is torch_private.DeviceContext and mode.device.type != "cpu"
-
     def write(self, value: str) -> None:
         # Any mode slows every op and turns off the Transformer fast path, so the CPU gets none.
         name, *flags = value.split()

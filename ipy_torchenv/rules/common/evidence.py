@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import ast
+import builtins
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from itertools import groupby
+from typing import NamedTuple, TypeVar, cast
 
-from ipy_torchenv.core.facts import Facts, Module, Optimizer, Raised, Tensor, Thing, union
+from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Raised, Tensor, Thing, bits_of, union
 from ipy_torchenv.core.findings import Location, Severity
 from ipy_torchenv.core.flow import Binding, Flow, Kind, Value
+from ipy_torchenv.core.recording import Recording
+from ipy_torchenv.core.units import Unit
+from ipy_torchenv.core.walking import breadth_first
+
+Found = TypeVar("Found")
 
 
 class Diagnosis(NamedTuple):
@@ -54,6 +62,15 @@ class Training(NamedTuple):
 class Evidence:
     facts: Facts
     flow: Flow
+    recording: Recording = field(default_factory=Recording)
+    seen_to_step: Container[int] = ()  # the ids of optimizers
+    _searched: dict[object, object] = field(default_factory=dict)
+
+    def once(self, search: Callable[[Evidence], Found]) -> Found:
+        """For what several rules ask."""
+        if search not in self._searched:
+            self._searched[search] = search(self)
+        return cast(Found, self._searched[search])
 
     def raised(self, pattern: str) -> Raised | None:
         """The last error, if its message matches."""
@@ -75,6 +92,76 @@ class Evidence:
         """Each call of `backward` or `torch.autograd.grad`."""
         calls = [call for call in self.flow.ops("backward", "grad") if call.op == "backward" or "autograd" in call.path]
         return [Backward(call, _loss_of(call)) for call in calls if call.inputs]
+
+    @cached_property
+    def current_backwards(self) -> list[Backward]:
+        """Those that no later cell has made obsolete by training the same parameters or rebuilding the model."""
+        live = ~(-1 << len(self.facts.leaves))
+        found: list[Backward] = []
+        trained_later = 0
+        for _, together in groupby(reversed(self.backwards), lambda each: each.call.context.run):
+            backwards = list(together)
+            reach = union(value.reach | value.dropped for each in backwards for value in each.loss.ancestry()) & live
+            is_last = backwards[0] is self.backwards[-1]
+            if not reach & trained_later and (reach or is_last):
+                found += [each for each in backwards if not self._was_rebuilt(each.loss)]
+            trained_later |= reach
+        return found
+
+    def is_current(self, value: Value) -> bool:
+        """False once a later cell has assigned again to all that its cell did, as running a mended cell does."""
+        return not {value.context.run, self._run_of.get(value.site.unit, -1)} & self._superseded_runs
+
+    def locate(self, code: Code | None) -> Location | None:
+        return code and self.flow.locate(code)
+
+    def names_at(self, code: Code | None) -> list[str]:
+        """The variables on a recorded line: those that it assigns, then those that it reads."""
+        unit = code and self.flow.unit_of(code)
+        statements = [node for node in ast.walk(unit.tree) if isinstance(node, ast.stmt)] if unit else []
+        on_line = [
+            node
+            for node in statements
+            if code and node.lineno <= code.line <= (node.end_lineno or 0) and not hasattr(node, "body")
+        ]
+        found = [node for each in on_line[:1] for node in ast.walk(each) if isinstance(node, ast.Name)]
+        found.sort(key=lambda node: not isinstance(node.ctx, ast.Store))
+        not_data = {name for name, value in self.flow.variables.items() if value.kind is Kind.PATH} | {"self"}
+        return [
+            name for name in dict.fromkeys(node.id for node in found) if name not in not_data | vars(builtins).keys()
+        ]
+
+    def recorded_bits(self, identities: Iterable[int]) -> int:
+        wanted = set(identities)
+        return bits_of(leaf for leaf in self.facts.leaves if leaf.identity in wanted)
+
+    def _was_rebuilt(self, loss: Value) -> bool:
+        """Whether a model behind it was a global variable that has since been given to another."""
+        used = {value for value in loss.ancestry() if value.is_module and not value.thing}
+        held = [each for each in self.flow.bindings if each.value.is_module and not each.context.function]
+        return any(
+            not used.isdisjoint(
+                breadth_first(binding.value, lambda each: [*(each.items or []), *each.members.values()])
+            )
+            for binding in held
+            if (now := self.flow.variables.get(binding.name)) and now.context.run > loss.context.run
+        )
+
+    @cached_property
+    def _run_of(self) -> dict[Unit, int]:
+        return {
+            binding.site.unit: binding.context.run for binding in self.flow.bindings if not binding.context.function
+        }
+
+    @cached_property
+    def _superseded_runs(self) -> set[int]:
+        assigned: dict[int, set[str]] = {}
+        for binding in self.flow.bindings:
+            if not binding.context.function and not binding.holder:
+                assigned.setdefault(binding.context.run, set()).add(binding.name)
+        return {
+            run for run, own in assigned.items() if any(later > run and own <= assigned[later] for later in assigned)
+        }
 
     @cached_property
     def failed_backward(self) -> Backward | None:
@@ -138,6 +225,10 @@ class Evidence:
             ]
             found[whole[-1] if whole else leaf] = None
         return [thing for thing in found if thing.name]
+
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        by_source = any(step.optimizer.thing is optimizer for step in self.steps)
+        return by_source or optimizer.identity in self.seen_to_step or any(optimizer.state.values())
 
     def optimizers_of(self, bits: int) -> list[Optimizer]:
         return [optimizer for optimizer in self.facts.of(Optimizer) if optimizer.bits & bits]

@@ -6,22 +6,28 @@ import ast
 from collections.abc import Callable, Iterator
 
 from ipy_torchenv.core.facts import Module
-from ipy_torchenv.core.units import Site
+from ipy_torchenv.core.units import Site, Unit
 from ipy_torchenv.rules.common.evidence import Evidence
 
 _FILLING = ("weight", "load_state_dict", "parameters", "requires_grad_")
 
 
-def built_in_forward(evidence: Evidence, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Module, Site, str]]:
-    """For each class, its first call of a wanted name from `torch.nn`, and how that name is spelt there."""
+def forward_methods(evidence: Evidence) -> Iterator[tuple[Module, Unit, ast.FunctionDef]]:
+    """The source of each class's `forward`, with the first module of that class."""
     modules = [module for module in evidence.facts.of(Module) if "forward" in module.methods]
     for code, module in {module.methods["forward"]: module for module in reversed(modules)}.items():
         if (unit := evidence.flow.unit_of(code)) is None:
             continue
         for method in (node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef)):
             if code.line in [method.lineno, *(decorator.lineno for decorator in method.decorator_list)]:
-                calls = [call for call in _made_afresh(method) if is_wanted(_name_in_nn(evidence, call))]
-                yield from ((module, Site(unit, call), ast.unparse(call.func)) for call in calls[:1])
+                yield module, unit, method
+
+
+def built_in_forward(evidence: Evidence, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Module, Site, str]]:
+    """For each class, its first call of a wanted name from `torch.nn`, and how that name is spelt there."""
+    for module, unit, method in forward_methods(evidence):
+        calls = [call for call in _made_afresh(method) if is_wanted(_name_in_nn(evidence, call))]
+        yield from ((module, Site(unit, call), ast.unparse(call.func)) for call in calls[:1])
 
 
 def _name_in_nn(evidence: Evidence, call: ast.Call) -> str:

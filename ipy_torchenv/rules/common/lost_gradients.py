@@ -36,6 +36,10 @@ class Lost(NamedTuple):
 
 
 def lost_gradients(evidence: Evidence) -> list[Lost]:
+    return evidence.once(_search)
+
+
+def _search(evidence: Evidence) -> list[Lost]:
     found: dict[object, Lost] = {}
     for search in (_raised, _starved, _constant_terms, _asked):
         for lost in search(evidence):
@@ -94,7 +98,7 @@ def _starved(evidence: Evidence) -> Iterator[Lost]:
                 severity: Severity = "warning" if _meant_to_learn(evidence, training, bits, cut) else "hint"
                 if severity == "hint":
                     consequence += " If that is meant, `requires_grad_(False)` says so and ends this hint."
-                if victims and (severity == "warning" or not _are_targets(evidence, victims, fed)):
+                if victims and (severity == "warning" or not are_targets(evidence, victims, fed)):
                     yield Lost(severity, backward.loss, cut, consequence, victims, [*evidence.facts.leaves_in(bits)])
 
 
@@ -109,7 +113,7 @@ def _meant_to_learn(evidence: Evidence, training: Training, bits: int, cut: Valu
     return singled_out or vocabulary.copies_values(cut)
 
 
-def _are_targets(evidence: Evidence, victims: list[Thing], fed: int) -> bool:
+def are_targets(evidence: Evidence, victims: list[Thing], fed: int) -> bool:
     """A network that gets no gradient, beside one of the same shapes that does, is a target or a teacher."""
 
     def shapes(module: Module) -> list[object]:

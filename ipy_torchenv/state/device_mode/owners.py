@@ -46,7 +46,8 @@ def refuse_if_owned(tensor: torch.Tensor, device: torch.device) -> None:
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {f'`{name}`' if name else 'part of a model'} is on "
             f"cpu and meets a tensor on {device}. Parameters and buffers are never copied; "
-            f"`%torch_move {f'{device} {model}'.strip()}` moves them."
+            f"`%torch_move {f'{device} {model}'.strip()}` moves them. (One that is made from "
+            "`torch.Tensor(...)` or `from_numpy` starts on cpu: add `.to(device)` where the model is built.)"
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import sampler
 
 from ipy_torchenv.core.copies import Reason
@@ -27,6 +27,21 @@ def _to_numpy(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str,
     if function is Tensor.numpy or array.dtype == torch.empty(0, dtype=tensor.dtype).numpy().dtype:
         array.flags.writeable = False
     return array
+
+
+def _initialise(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """After a seed, weights start as in a CPU run. That also leaves the CPU's generator where a loader expects it."""
+    __tracebackhide__ = True
+    tensor: Any = args[0] if args else kwargs.get("tensor")
+    is_seeded = torch.initial_seed() < 2**32  # torch draws a longer one for itself
+    if is_seeded and type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_cpu or tensor.is_meta):
+        by_init = function in _INITIALISERS or factories.calling_code().co_filename == nn.init.__file__
+        if by_init and kwargs.get("generator") is None and not torch.compiler.is_compiling():
+            drawn = torch.empty_like(tensor, device="cpu", requires_grad=False)
+            function(drawn, *args[1:], **kwargs) if args else function(**kwargs | {"tensor": drawn})
+            with torch.no_grad():
+                return tensor.copy_(drawn.to(tensor.device))
+    return placing.run(mode.device, function, args, kwargs)
 
 
 def _pin_memory(mode: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,7 +95,10 @@ def _brought_to(tensor: Tensor, stray: Tensor) -> Tensor:
     return stray.to(tensor.device)
 
 
+_INITIALISERS = (nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_)  # the others reach a mode as methods
+
 HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys((*_INITIALISERS, Tensor.uniform_, Tensor.normal_), _initialise),
     **dict.fromkeys(factories.FACTORIES, factories.make),
     torch.normal: factories.normal,
     torch.as_tensor: _on_host_for_samplers(factories.make),

@@ -1,0 +1,36 @@
+"""The answer of `%why_grad`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ipy_torchenv.core.findings import Finding
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    holds: bool | None  # None if it does not apply, or cannot be known
+    detail: str = ""
+    fix: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class ChainData:
+    subject: str
+    loss: str | None
+    links: tuple[Link, ...]  # up to the first that is broken
+    findings: tuple[Finding, ...] = ()  # those that explain the broken one
+
+    @property
+    def broken(self) -> Link | None:
+        return next((link for link in self.links if link.holds is False), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "subject": self.subject,
+            "loss": self.loss,
+            "links": [asdict(link) for link in self.links],
+            "findings": [finding.to_dict() for finding in self.findings],
+        }

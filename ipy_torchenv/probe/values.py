@@ -1,0 +1,76 @@
+"""What only a check needs of each tensor: its memory, stray attributes, and whether its numbers are finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe.objects import Scanner
+from ipy_torchenv.torch_private import TENSOR_BASE
+
+MOST_SUSPECTS = 500  # tensors that are searched for a NaN, once a parameter has one
+
+_DEFERRED = ("meta", "lazy", "xla")  # reading these would run what is pending, and may draw anew
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def add_to(scanner: Scanner) -> None:
+    found = [(value, fact) for value, fact in scanner.found.values() if isinstance(fact, Tensor)]
+    for value, fact in found:
+        fact.memory = None if fact.device == "meta" else torch_private.storage_of(value)
+        fact.is_inference = TENSOR_BASE.is_inference(value)
+        if fact.trainable or fact.is_parameter:
+            fact.flags = flags(vars(value))
+            fact.values = state_of(value)
+            fact.gradient = state_of(tensors.read(value, "grad")) if fact.has_grad else "none"
+    if any({"nan", "inf"} & {fact.values, fact.gradient} for fact in scanner.leaves):
+        for value, fact in [pair for pair in found if not pair[1].values and pair[1].name][:MOST_SUSPECTS]:
+            fact.values = state_of(value)
+
+
+def flags(attributes: dict[str, Any]) -> dict[str, bool]:
+    return {name: value for name, value in attributes.items() if type(value) is bool}
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """A subclass may be a shard, whose sum would start a collective."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.is_floating_point()
+        and (tensor.is_cpu or (tensor.device.type not in _DEFERRED and not _is_capturing(tensor)))
+    )
+
+
+def state_of(tensor: torch.Tensor) -> str:
+    """`nan`, `inf`, `zero` or `finite`; empty if it cannot be read. The caller holds `no_torch_function()`."""
+    try:
+        if not can_read(tensor):
+            return ""
+        low, high = map(float, torch.aminmax(torch_private.dense_parts(tensor)[-1].detach()))
+    except (RuntimeError, ValueError, IndexError):  # empty, nested, batched by vmap, or on a device that has failed
+        return ""
+    if math.isnan(low):
+        return "nan"
+    return "inf" if math.isinf(low) or math.isinf(high) else "zero" if low == high == 0 else "finite"
+
+
+def _is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def spoilt(parameters: Sequence[torch.Tensor], *, of_values: bool = False) -> list[torch.Tensor]:
+    """Those with NaN values, or else with a gradient that is not finite. Waits for a device just once."""
+    pairs = ((each, each if of_values else each.grad) for each in parameters)
+    readable = [(each, part) for each, part in pairs if part is not None and can_read(part) and not part.is_sparse]
+    try:
+        if not readable or math.isfinite(torch.nn.utils.get_total_norm([part for _, part in readable])):
+            return []
+    except RuntimeError:  # a dtype without a norm, or a device that has failed
+        return []
+    return [each for each, part in readable if state_of(part) in (("nan",) if of_values else ("nan", "inf"))]

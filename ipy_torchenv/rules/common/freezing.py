@@ -1,0 +1,71 @@
+"""The lines that switch `requires_grad`."""
+
+from __future__ import annotations
+
+import ast
+from typing import NamedTuple
+
+from ipy_torchenv.core.facts import Module, Tensor, Thing
+from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.flow import Kind, Value
+from ipy_torchenv.core.units import Site
+from ipy_torchenv.rules.common.evidence import Evidence
+
+
+class Switch(NamedTuple):
+    call: Value
+    on: bool | None  # None if the source does not show which
+
+    @property
+    def target(self) -> Thing | None:
+        """The live tensor or module that it is applied to, or whose parameters a loop goes through."""
+        things = (value.thing for value in self.call.inputs[0].ancestry(lambda value: value.thing is None))
+        return next((thing for thing in things if isinstance(thing, Module | Tensor)), None)
+
+    def concerns(self, tensor: Tensor) -> bool:
+        return self.target is not None and tensor in self.target.within()
+
+
+def switches(evidence: Evidence) -> list[Switch]:
+    found = []
+    for call in evidence.flow.ops("set_requires_grad", "requires_grad_"):
+        flag = next(iter([*call.arguments, *call.keywords.values()]), None)
+        found.append(Switch(call, True if flag is None else bool(flag.payload) if flag.kind is Kind.CONSTANT else None))
+    return found
+
+
+def attribute_assignments(evidence: Evidence, name: str) -> list[Site]:
+    """Also those in code that the replay has not entered."""
+    return [
+        Site(unit, node)
+        for unit in evidence.flow.units
+        for node in ast.walk(unit.tree)
+        if isinstance(node, ast.Assign) and any(getattr(target, "attr", "") == name for target in node.targets)
+    ]
+
+
+def covering(tensors: list[Tensor]) -> list[Thing]:
+    """Whole layers rather than each of their tensors, frozen or not."""
+    chosen = set(tensors)
+    found: dict[Thing, None] = {}
+    for tensor in tensors:
+        whole = [
+            each for each in tensor.lineage() if isinstance(each, Module) and chosen.issuperset(each.all_parameters)
+        ]
+        found[whole[-1] if whole else tensor] = None
+    return [thing for thing in found if thing.name]
+
+
+def is_on_module(switch: Switch) -> bool:
+    if switch.call.op != "set_requires_grad":
+        return False
+    behind = switch.call.inputs[0].ancestry(lambda value: value.thing is None)
+    return isinstance(switch.target, Module) and not any(
+        "parameters" in value.op or value.op in (".weight", ".bias") for value in behind
+    )
+
+
+def frozen_at(evidence: Evidence, tensors: list[Tensor]) -> Location | None:
+    freezes = [each for each in switches(evidence) if each.on is not True and not is_on_module(each)]
+    last = next((each for each in reversed(freezes) if any(map(each.concerns, tensors[-1:]))), None)
+    return last.call.site.location if last else None

@@ -1,0 +1,107 @@
+"""What is known about the last error when no rule gives its cause. With nothing to add, there is no note."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ipy_torchenv.core.facts import Frame, Module, Raised, Tensor, Thing
+from ipy_torchenv.core.flow import Kind
+from ipy_torchenv.core.wording import listing, quoted
+from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.evidence import Evidence
+
+_SHAPE_ERROR = (
+    r"shapes cannot be multiplied|must match the size|size mismatch|Sizes of tensors must match|batch_size \(\d+\)"
+    r"|is invalid for input of size|[Ee]xpected .*(\dD|dimension|size|channels|shape)|stack expects each tensor"
+    r"|[Tt]arget size|must be equal to input_size|should contain \d+ elements|multi-target not supported"
+    r"|Dimension out of range|inconsistent tensor size|too many indices|shape of the mask|doesn't match the broadcast"
+    r"|only for scalar outputs|cannot be converted to Scalar|normalized_shape"
+)
+_MOST_OPERANDS = 4
+
+
+def about(evidence: Evidence) -> Iterator[str]:
+    traits: dict[str, Callable[[Tensor], str]] = {
+        operands.DEVICE_ERROR: lambda tensor: f"is on {tensor.device}",
+        operands.DTYPE_ERROR: lambda tensor: f"is {tensor.dtype}",
+        _SHAPE_ERROR: lambda tensor: f"has shape {list(tensor.shape or ())}",
+    }
+    for pattern, trait in traits.items():
+        if error := evidence.raised(pattern):
+            yield from _operands(error, trait)
+            break
+    if evidence.raised("optimizer got an empty parameter list"):
+        yield from _empty_list(evidence)
+    if error := evidence.raised(r"DataLoader worker .*exited unexpectedly|Can't (pickle|get) |Broken pipe"):
+        yield from _unpicklable(evidence, error)
+
+
+def _operands(error: Raised, trait: Callable[[Tensor], str]) -> Iterator[str]:
+    """Those of the user's last line and, if that called a layer, what the layer was given and holds."""
+    if not error.user_frames:
+        return
+    outer = error.user_frames[-1]
+    said = {each: f"`{text}` {trait(each)}" for text, each in _tensors_in(outer)}
+    for frame in reversed(error.frames[error.frames.index(outer) + 1 :]):
+        layer = frame.variables.get("self")
+        if frame.code.function == "forward" and isinstance(layer, Module):
+            name = f"its {layer.type_name}" if layer.local else f"`{layer.name}`"
+            given = [each for each in frame.variables.values() if isinstance(each, Tensor)][:2]
+            said = {each: f"what goes into {name} {trait(each)}" for each in given if each not in said} | said
+            if weight := layer.parameters.get(".weight"):
+                said[weight] = f"{'its weight' if layer.local else f'`{weight.name}`'} {trait(weight)}"
+            break
+    if said:
+        yield listing(list(dict.fromkeys(said.values())), _MOST_OPERANDS)
+
+
+def _tensors_in(frame: Frame) -> Iterator[tuple[str, Tensor]]:
+    for text, thing in frame.operands.items():
+        if isinstance(thing, Tensor):
+            yield text, thing
+        elif thing.is_container:
+            unlike = {
+                (each.shape, each.device, each.dtype): (step, each)
+                for step, each in reversed(thing.members.items())
+                if isinstance(each, Tensor)
+            }
+            yield from ((text + step, each) for step, each in reversed(unlike.values()))
+
+
+def _empty_list(evidence: Evidence) -> Iterator[str]:
+    given = [each for value in evidence.failed_values for each in value.inputs]
+    for value in given:
+        earlier = [use for use in evidence.flow.values if value in use.inputs and use not in evidence.failed_values]
+        if value.op in ("parameters", "filter") and value.bindings and earlier:
+            yield (
+                f"`{value.name}` is an iterator, and was used up at {earlier[0].site.location}; "
+                f"write `{value.name} = list({value.site.text})`"
+            )
+            return
+    models = [value.thing for value in given if isinstance(value.thing, Module)]
+    if empty := [model.name for model in models if not model.all_parameters]:
+        yield f"{quoted(empty)} has no parameters: assign layers and `nn.Parameter`s to `self` in `__init__`"
+    elif models:
+        yield f"{quoted([model.name for model in models])} has parameters, but none of them passes the filter"
+
+
+def _unpicklable(evidence: Evidence, error: Raised) -> Iterator[str]:
+    workers = [each for frame in error.frames if (each := frame.variables.get("self")) and "._dataset" in each.members]
+    held: list[Thing] = [inner for each in workers[:1] for inner in each.within()]
+    kinds = {thing.type_name for frame in error.frames for thing in frame.variables.values()} | {
+        each.type_name for each in held
+    }
+    by_default = "Process" in kinds and evidence.facts.start_method in ("spawn", "forkserver")
+    if not workers or not (by_default or kinds & {"SpawnProcess", "ForkServerProcess"}):
+        return
+    defined = {
+        name: value for name, value in evidence.flow.variables.items() if value.kind in (Kind.CLASS, Kind.FUNCTION)
+    }
+    own = [each.type_name for each in held if each.user_defined and each.type_name in defined]
+    given = [each for loader in evidence.flow.ops("DataLoader")[-1:] for each in loader.keywords.values()]
+    own += [each.label for each in given if each.kind is Kind.FUNCTION and each.site.unit.file is None]
+    if own:
+        yield (
+            f"a worker starts as a new process here, and cannot import {quoted(list(dict.fromkeys(own)))} from the "
+            "notebook; move that into a `.py` file and import it, or pass `num_workers=0`"
+        )

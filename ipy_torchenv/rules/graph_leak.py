@@ -1,0 +1,132 @@
+"""The rule `graph-leak`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.core.flow import Context, Kind, Value
+from ipy_torchenv.core.units import Site
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+
+SUMMARY = "values that are only logged keep their graphs"
+EXPLANATION = """
+`total += loss` and `losses.append(loss)` keep the graph of every step. Memory grows, most of all in a validation loop
+without `no_grad`, where no backward frees what the graph has saved. NumPy and matplotlib refuse such tensors.
+
+Values that go into a later backward, such as the log-probabilities of an episode, are not reported.
+"""
+BAD = """
+model, losses = nn.Linear(4, 1), []
+for x in torch.ones(8, 4):
+    loss = model(x).sum()
+    loss.backward()
+    losses.append(loss)
+"""
+GOOD = """
+model, losses = nn.Linear(4, 1), []
+for x in torch.ones(8, 4):
+    loss = model(x).sum()
+    loss.backward()
+    losses.append(loss.item())
+"""
+
+_REFUSED = r"Can't call numpy\(\) on Tensor that requires grad"
+
+
+def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    trained_on = {value for each in evidence.backwards for value in each.loss.ancestry(lambda value: bool(value.reach))}
+    found: dict[str, Diagnosis] = {}
+    for name, holder, item, site, context in _collected(evidence):
+        if holder in trained_on or name in found or not _has_graph(item) or not evidence.is_current(item):
+            continue
+        if (diagnosis := _leak(evidence, name, holder, item, site, context, trained_on)) is not None:
+            found[name] = diagnosis
+    yield from found.values()
+
+
+def _collected(evidence: Evidence) -> Iterator[tuple[str, Value, Value, Site, Context]]:
+    """Latest first: the name, what holds the values, the value that is added, and where."""
+    for append in reversed(evidence.flow.appends):
+        if append.context.loops:
+            yield append.container.label, append.container, append.item, append.site, append.context
+    latest = {binding.site: binding for binding in evidence.flow.bindings}
+    for binding in reversed(latest.values()):
+        total, node = binding.value, binding.site.node
+        if total.op == "add" and binding.context.loops and len(total.inputs) == 2 and _adds_to_itself(node):
+            item = next((each for each in reversed(total.inputs) if each is not binding.previous), total.inputs[1])
+            yield total.label if binding.holder else binding.name, total, item, binding.site, binding.context
+        elif binding.holder and binding.step.startswith("[?") and binding.context.loops and not total.is_module:
+            yield binding.holder.label, binding.holder, total, binding.site, binding.context
+
+
+def _adds_to_itself(node: ast.AST) -> bool:
+    match node:
+        case ast.AugAssign():
+            return True
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), right)):
+            return ast.unparse(target) in (ast.unparse(left), ast.unparse(right))
+    return False
+
+
+def _has_graph(item: Value) -> bool:
+    parts = [*(item.items or []), *item.members.values()] if item.kind is Kind.CONTAINER else [item]
+    return any(part.reach and not part.is_vague and not part.declared and _is_computed(part) for part in parts)
+
+
+def _is_computed(value: Value) -> bool:
+    if isinstance(value.thing, Tensor):
+        return not value.thing.is_leaf
+    return value.thing is None and (
+        vocabulary.computes(value) or (value.kind is Kind.PART and _is_computed(value.inputs[0]))
+    )
+
+
+def _leak(
+    evidence: Evidence, name: str, holder: Value, item: Value, site: Site, context: Context, trained_on: set[Value]
+) -> Diagnosis | None:
+    in_this_loop = [each for each in evidence.backwards if each.call.context.loops[:1] == context.loops[:1]]
+    behind = set(item.ancestry(lambda value: bool(value.reach)))
+    was_trained_on = any(each.loss in behind or item in trained_on for each in in_this_loop)
+    failing = any(holder in each.ancestry() for each in evidence.failed_values)
+    error = evidence.raised(_REFUSED) if failing else None
+    live = holder.current.thing
+    graphs = [each.graph for each in live.within() if isinstance(each, Tensor) and each.graph] if live else []
+    if live and len(graphs) < (1 if isinstance(live, Tensor) else 2):
+        return None
+    # With nothing alive to look at, only the loss itself is known to be a tensor with a graph.
+    if not live and not any(each.loss in item.ancestry(_is_arithmetic) for each in in_this_loop):
+        return None
+    if not (error or was_trained_on or _is_evaluation(evidence, item)):
+        return None  # its backward may be in a cell that is still to run
+    holds_activations = any(not graph.freed for graph in graphs) and not was_trained_on
+    is_number = isinstance(item.thing, Tensor) and item.thing.elements == 1
+    return Diagnosis(
+        "error" if error else "warning" if holds_activations and in_this_loop else "hint",
+        [name, holder.current.label],
+        f"`{name}` keeps the graph of every `{item.label}` that is added to it",
+        "add its `.item()`"
+        if is_number or isinstance(live, Tensor)
+        else "add `.detach()` of the tensor, or `.item()` of a number",
+        site.location,
+        "NumPy refuses a tensor that has a graph." if error else "Memory grows with every step.",
+        about=[live, item.thing],
+        causes=[error, live],
+    )
+
+
+def _is_arithmetic(value: Value) -> bool:
+    return value.op in ("mul", "div", "cpu", "clone") or value.kind is Kind.CONTAINER
+
+
+def _is_evaluation(evidence: Evidence, item: Value) -> bool:
+    """Whether the model was put in eval mode for it, or it is a loss that comes after all training."""
+    switches = [
+        each for each in evidence.flow.ops("eval", "train") if each.order < item.order and each.reach & item.reach
+    ]
+    if switches and switches[-1].op == "eval":
+        return True
+    is_loss = any("loss" in each.op.lower() or "entropy" in each.op for each in item.ancestry(_is_arithmetic))
+    return is_loss and any(each.call.order < item.order and each.loss.reach & item.reach for each in evidence.backwards)

@@ -1,0 +1,113 @@
+"""The rule `pyro-stale-store`."""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Iterator
+
+from ipy_torchenv.core.facts import Module, Tensor
+from ipy_torchenv.core.units import Site
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+
+SUMMARY = "Pyro's global store still holds the parameters of an earlier run"
+EXPLANATION = """
+`pyro.module` and `pyro.param` look a name up in a global store, and keep what they find. After a cell is run again, the
+store has the old tensors: a new network never trains, and a new initial value or shape is ignored.
+"""
+BAD = """
+import pyro
+net = nn.Linear(4, 1)
+pyro.module("net", net)
+net = nn.Linear(4, 1)
+pyro.module("net", net)
+"""
+GOOD = """
+import pyro
+net = nn.Linear(4, 1)
+pyro.module("net", net)
+pyro.clear_param_store()
+net = nn.Linear(4, 1)
+pyro.module("net", net)
+"""
+
+_FIX = "run `pyro.clear_param_store()`, and train again"
+_STORED = 'pyro.param("'
+
+
+def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    # A stored tensor that is also a live module's is named after that module.
+    orphans: dict[str, dict[str, Tensor]] = {}
+    for tensor in evidence.facts.of(Tensor):
+        if tensor.name.startswith(_STORED) and tensor.name.endswith('")'):
+            key, _, parameter = json.loads(tensor.name.removeprefix("pyro.param(")[:-1]).partition("$$$")
+            orphans.setdefault(key, {})[parameter] = tensor
+    for key, stored in orphans.items():
+        found = _changed_start(evidence, key, stored[""]) if "" in stored else _rebuilt(evidence, key, stored)
+        if found:
+            yield found
+
+
+def _calls(evidence: Evidence, function: str, key: str) -> list[tuple[Site, ast.expr]]:
+    """Each `pyro.function(key, argument)`. Pyro calls the model, so the replay has not been in it."""
+    return [
+        (Site(unit, node), node.args[1])
+        for unit in evidence.flow.units
+        for node in ast.walk(unit.tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == f"pyro.{function}" and len(node.args) > 1
+        if getattr(node.args[0], "value", None) == key
+    ]
+
+
+def _rebuilt(evidence: Evidence, key: str, stored: dict[str, Tensor]) -> Diagnosis | None:
+    calls = _calls(evidence, "module", key)
+    if not calls or "update_module_params=True" in calls[-1][0].text:
+        return None
+    last = ast.unparse(calls[-1][1]).rpartition(".")[2]
+    modules = [module for module in evidence.facts.of(Module) if module.bits and not module.local]
+    named = [module for module in modules if module.name.rpartition(".")[2] == last]
+    shapes = [tensor.shape for tensor in stored.values()]
+    alike = [module for module in modules if [tensor.shape for tensor in module.all_parameters] == shapes]
+    candidates = named or alike[:1] * (len({each.bits for each in alike}) == 1)
+    if len(candidates) != 1:
+        return None
+    (module,) = candidates
+    made = evidence.value_of([*module.lineage()][-1])
+    since = evidence.flow.values[made.order :] if made else []
+    is_used = any(leaf.has_grad for leaf in module.all_parameters) or any(
+        each.op in ("step", "module") for each in since
+    )
+    return Diagnosis(
+        "warning" if is_used else "hint",
+        [module.name, *[each.name for each in module.lineage()][-1:]],
+        f'Pyro\'s store holds the parameters of an earlier `{module.name}` under the name "{key}"',
+        _FIX,
+        made.site.location if made else None,
+        f"The optimizer is given those, so `{module.name}` never changes.",
+        about=[module, *module.all_parameters],
+        causes=module.all_parameters,
+    )
+
+
+def _changed_start(evidence: Evidence, key: str, stored: Tensor) -> Diagnosis | None:
+    calls = _calls(evidence, "param", key)
+    if len(calls) < 2:
+        return None
+    site, start = calls[-1]
+    earlier = [each for each, other in calls if each.unit is not site.unit and ast.dump(other) != ast.dump(start)]
+    units = evidence.flow.units
+    between = units[units.index(earlier[-1].unit) + 1 :] if earlier else []
+    clears = any(word in unit.python for unit in between for word in ("clear_param_store", "store().clear", ".scope("))
+    if not earlier or clears:
+        return None
+    error = evidence.raised("(?i)shape|size")
+    return Diagnosis(
+        "error" if error else "hint",
+        [stored.name, key],
+        f"`{stored.name}` is still in Pyro's store, so its new initial value `{ast.unparse(start)}` is ignored",
+        _FIX,
+        site.location,
+        f"It was made by the code at {earlier[-1].location}.",
+        about=[stored],
+        causes=[error],
+    )
