@@ -31,6 +31,7 @@ def test_help_has_usage_and_an_example(kernel, magic):
         ("%torch_move -q cp", ["%torch_move -q cpu"]),
         ("%torch_move cpu my_mo", ["%torch_move cpu my_model"]),
         ("%torch_mem --f", ["%torch_mem --free"]),
+        ("%torch_watch re", ["%torch_watch record"]),
         ("%nograd of", ["%nograd off"]),
         ("%nograd --i", ["%nograd --inference"]),
         ("%torch_env seed=0 au", ["%torch_env seed=0 autocast="]),

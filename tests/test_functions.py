@@ -65,3 +65,12 @@ def test_bad_input_raises_our_error():
         ipy_torchenv.set_env(dtpye="float64")
     with pytest.raises(ipy_torchenv.TorchEnvError, match="no tensor, model or optimizer"):
         ipy_torchenv.check("loss")
+
+
+def test_a_recording_lasts_for_its_block():
+    model, x = nn.Linear(2, 1), torch.ones(3, 2)
+    with ipy_torchenv.recording():
+        list(map(lambda target: nn.functional.l1_loss(model(x), target).backward(), [x[:, 0]]))  # noqa: C417
+        assert [finding.rule for finding in ipy_torchenv.check().findings] == ["loss-broadcast"]
+    assert ipy_torchenv.check().findings == ()
+    assert ipy_torchenv.why_grad(model, of=model(x)).broken.name == "is in an optimizer that steps"

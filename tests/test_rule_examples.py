@@ -14,7 +14,7 @@ from ipy_torchenv.rules import RULES
 @pytest.mark.parametrize("example", ["bad", "good"])
 def test_example(kernel, rule, example):
     kernel.ok(PRELUDE)
-    reply = kernel.run(getattr(ipy_torchenv.explain(rule), example).replace('"cuda"', '"lazy"'))
+    reply = kernel.run(getattr(ipy_torchenv.explain(rule), example).replace("cuda", "lazy"))
     report = kernel.report()
     assert [finding["rule"] for finding in report["findings"]] == [rule] * (example == "bad")
     assert report["unexplained"] is None

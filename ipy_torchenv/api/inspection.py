@@ -111,7 +111,9 @@ def _evidence(asked: Mapping[str, object], caller: FrameType | None, *, quick: b
     link(flow, facts)
     evidence = Evidence(facts, flow, seen_to_step=current.stepped_optimizers() if current else ())
     last_training = evidence.backwards[-1].call.context.run if evidence.backwards else 0
-    evidence.recording = records.latest(last_training) or evidence.recording
+    is_rebuilt = evidence.backwards and evidence.backwards[-1] not in evidence.current_backwards
+    if not is_rebuilt and (recording := records.latest(last_training)):
+        evidence.recording = recording
     return evidence
 
 

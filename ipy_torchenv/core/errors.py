@@ -21,7 +21,8 @@ class CheckFailed(AssertionError):
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` most likely misspells or abbreviates."""
     by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
+    begun = [choice for choice in by_lower if len(word) > 2 and choice.startswith(word.lower())]
+    close = begun or difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
     close = close or [choice for choice in by_lower if len(word) > 2 and word.lower() in choice]
     return by_lower[close[0]] if close else None
 

@@ -186,6 +186,8 @@ class Facts:
     leaves: list[Tensor]  # in the order of their bits
     error: Raised | None = None
     outputs: dict[str, Thing] = field(default_factory=dict)  # what IPython has cached; not among `things`
+    kept_errors: dict[str, Thing] = field(default_factory=dict)  # by variable, what their tracebacks hold; likewise
+    stored_by_pyro: dict[str, Tensor] = field(default_factory=dict)
     plain_default_device: str = ""  # set by `torch.set_default_device` or `--plain`
     start_method: str = ""  # of new processes, unless a loader says otherwise
     skipped: list[str] = field(default_factory=list)

@@ -48,6 +48,7 @@ class Context(NamedTuple):
     optional: bool = False  # in a branch of its own function, even if that is known to be taken
     loops: tuple[tuple[ast.AST, int], ...] = ()  # each enclosing loop, and the pass through it
     function: str = ""
+    model_call: Site | None = None  # the outermost call of a module that is still open
     testing: bool = False  # only compared or tested, as in `if p.grad is not None`
 
 

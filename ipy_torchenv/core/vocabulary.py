@@ -127,7 +127,11 @@ def has_no_gradient(value: Value) -> bool:
 
 def starves_checkpoint(value: Value) -> bool:
     """A reentrant checkpoint builds a graph only if one of its tensor arguments requires grad."""
-    if value.path != "torch.utils.checkpoint.checkpoint" or value.keyword("use_reentrant") not in (True, None):
+    if (
+        value.op != "checkpoint"
+        or "torch.utils" not in value.path
+        or value.keyword("use_reentrant") not in (True, None)
+    ):
         return False
     is_unseen = any(
         each.kind is Kind.UNKNOWN and not each.thing for given in value.arguments for each in given.ancestry()

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from types import TracebackType
+from typing import Any
 
 import executing
 
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Code, Frame, Raised, Thing, index_step
 from ipy_torchenv.core.user_code import is_user_file, is_user_module
+from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.probe.classes import place
 from ipy_torchenv.probe.objects import Scanner
 
@@ -30,6 +33,33 @@ def describe(error: BaseException, scanner: Scanner) -> Raised:
     # `str(error)` could run a `__str__` of the user's.
     words = [argument for argument in error.args if type(argument) is str]
     return Raised(type(error).__name__, " ".join(words), [_frame(entry, scanner) for entry in _entries(error)])
+
+
+def left_by(last: BaseException) -> Iterator[object]:
+    """All that an error, and those that led to it, keep alive."""
+
+    def earlier(error: BaseException) -> list[BaseException]:
+        return [other for other in (error.__cause__, error.__context__) if other is not None]
+
+    for error in breadth_first(last, earlier):
+        yield from error.args
+        if isinstance(error, AttributeError):
+            yield error.obj
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            is_shell = str(frame.f_globals.get("__name__")).partition(".")[0] in ("IPython", "ipykernel")
+            if not is_shell and frame.f_locals is not frame.f_globals:
+                yield from frame.f_locals.values()
+
+
+def kept_errors(variables: Mapping[str, Any]) -> dict[str, list[object]]:
+    """What the errors in variables, or in short lists and dicts, keep alive."""
+    found = {}
+    for name, value in variables.items():
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        errors = [each for each in islice(items, MOST_FRAMES) if issubclass(type(each), BaseException)]
+        if errors:
+            found[name] = [held for error in errors for held in left_by(error)]
+    return found
 
 
 def _entries(error: BaseException) -> list[TracebackType]:

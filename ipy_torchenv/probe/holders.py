@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from types import MethodType
@@ -13,8 +12,8 @@ import torch
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
 from ipy_torchenv.core.memory import TRACEBACK, Holder
-from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe.error import kept_errors, left_by
 from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
 from ipy_torchenv.probe.objects import EVERYTHING, Scanner, pyro_parameters
@@ -51,12 +50,12 @@ def holdings(
 ) -> Holdings:
     scanner = Scanner(EVERYTHING)
     with torch_private.no_torch_function():
-        roots = scanner.scan({name: _receiver(value) for name, value in variables.items()})
+        roots = scanner.scan({name: _receiver(value) for name, value in variables.items()} | kept_errors(variables))
         name_variables(roots, incidental)
         roots = dict(sorted(roots.items(), key=lambda item: (item[0] in incidental, _remoteness(item[1]))))
         roots |= scanner.scan({"Pyro's parameter store": list(pyro_parameters().values())})
         cached = scanner.scan({name: _receiver(value) for name, value in outputs.items()})
-        failed = scanner.scan({TRACEBACK: [value for error in errors for value in _left_by(error)]})
+        failed = scanner.scan({TRACEBACK: [value for error in errors for value in left_by(error)]})
         name_all(roots | cached | failed)
         books = _Books(scanner)
         for kind, group in (("", roots), ("output", cached), ("traceback", failed)):
@@ -129,17 +128,3 @@ def _remoteness(root: Thing) -> tuple[int, int]:
 def _receiver(value: object) -> object:
     """`model.parameters`, shown without its brackets, holds the model."""
     return value.__self__ if type(value) is MethodType else value
-
-
-def _left_by(last: BaseException) -> Iterator[object]:
-    def earlier(error: BaseException) -> list[BaseException]:
-        return [other for other in (error.__cause__, error.__context__) if other is not None]
-
-    for error in breadth_first(last, earlier):
-        yield from error.args
-        if isinstance(error, AttributeError):
-            yield error.obj
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            is_shell = str(frame.f_globals.get("__name__")).partition(".")[0] in ("IPython", "ipykernel")
-            if not is_shell and frame.f_locals is not frame.f_globals:
-                yield from frame.f_locals.values()

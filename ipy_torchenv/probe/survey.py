@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 from collections.abc import Container, Mapping
 
@@ -32,7 +33,11 @@ def survey(
         facts.variables = scanner.scan(variables)
         name_variables(facts.variables, incidental)
         name_all(facts.asked)
-        name_all(scanner.scan(pyro_parameters()))
+        stored = scanner.scan(pyro_parameters())
+        name_all(stored)
+        facts.stored_by_pyro = {
+            json.loads(call[len("pyro.param(") : -1]): each for call, each in stored.items() if isinstance(each, Tensor)
+        }
         if error is not None:
             facts.error = errors.describe(error, scanner)
             for frame in [*facts.error.user_frames, *facts.error.frames]:
@@ -41,6 +46,7 @@ def survey(
             _add_graphs(scanner, facts)
             values.add_to(scanner)
             facts.outputs = _cached(outputs or {})
+            facts.kept_errors = _cached(errors.kept_errors(variables))
             facts.plain_default_device = torch_private.plain_default_device()
             facts.start_method = multiprocessing.get_start_method(allow_none=True) or ""
     facts.things = [thing for _, thing in scanner.found.values()]

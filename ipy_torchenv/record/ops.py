@@ -54,7 +54,11 @@ class OpLog:
             result = inputs[0]
         if op in _BY_MODE:
             self._note_forward(op, kwargs)
-        if mark.reach and (misfit := _misfit(op, inputs, given)):
+        if (
+            mark.reach
+            and (op, kwargs.get("reduction")) != ("nll_loss", "none")
+            and (misfit := _misfit(op, inputs, given))
+        ):
             mark = mark._replace(misfits=(*mark.misfits, misfit))
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, torch.Tensor) and not (tensor.requires_grad and tensor.is_leaf and op != "tensor"):

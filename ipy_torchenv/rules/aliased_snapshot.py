@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.facts import Module, Tensor
-from ipy_torchenv.core.flow import Context, Kind, Value
+from ipy_torchenv.core.facts import Module, Tensor, Thing
+from ipy_torchenv.core.flow import Binding, Context, Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common import updates
@@ -39,7 +39,7 @@ opt.step()
 model.load_state_dict(best)
 """
 
-_SHARING = vocabulary.VIEWS | vocabulary.words("cpu numpy copy dict OrderedDict list tuple items values detach .data")
+_SHARING = vocabulary.VIEWS | vocabulary.words("cpu numpy dict OrderedDict list tuple items values detach .data")
 _COMPARING = vocabulary.words("equal allclose isclose compare eq ne sub dist")
 
 
@@ -49,7 +49,8 @@ class _Kept(NamedTuple):
     alias: Value  # where it begins to share
     site: Site
     order: int
-    repeated: bool = False
+    live: Thing | None
+    loop: ast.AST | None = None  # in which it is appended again and again
 
     @property
     def bits(self) -> int:
@@ -71,10 +72,14 @@ def _snapshots(evidence: Evidence) -> Iterator[_Kept]:
         value, node = binding.value, binding.site.node
         if binding.by_loop or not isinstance(node, ast.Assign):
             continue
-        if (alias := _alias_in(value)) and alias.order < binding.order:  # and not put into it later
-            yield _Kept(binding.name, value, alias, binding.site, binding.order)
+        alias = _alias_in(value)
+        if alias and binding.holder and binding.step.startswith("[?") and _is_keyed_by_loop(binding):
+            holder, loop = binding.holder, binding.context.loops[0][0]
+            yield _Kept(holder.label, holder, alias, binding.site, binding.order, holder.thing, loop)
+        elif alias and alias.order < binding.order:  # and not put into it later
+            yield _Kept(binding.name, value, alias, binding.site, binding.order, _live(evidence, binding))
         elif value.is_module and isinstance(node.value, ast.Name | ast.Attribute) and _is_chosen(binding.context):
-            yield _Kept(binding.name, value, value, binding.site, binding.order)
+            yield _Kept(binding.name, value, value, binding.site, binding.order, value.thing)
     for append in evidence.flow.appends:
         is_weight = bool(append.item.declared) or (
             isinstance(append.item.thing, Tensor) and append.item.thing.trainable
@@ -82,7 +87,37 @@ def _snapshots(evidence: Evidence) -> Iterator[_Kept]:
         alias = _alias_in(append.item) or (append.item if is_weight else None)
         if alias and append.context.loops:
             name = append.container.label
-            yield _Kept(name, append.container, alias, append.site, append.order, repeated=True)
+            yield _Kept(
+                name,
+                append.container,
+                alias,
+                append.site,
+                append.order,
+                append.container.thing,
+                append.context.loops[0][0],
+            )
+
+
+def _live(evidence: Evidence, binding: Binding) -> Thing | None:
+    """What the name holds now, if no other line has assigned to it since."""
+    later = [each for each in evidence.flow.bindings if each.order > binding.order and each.name == binding.name]
+    if any(each.site != binding.site for each in later):
+        return binding.value.thing
+    if binding.holder:
+        return binding.holder.thing and binding.holder.thing.members.get(binding.step)
+    return binding.value.thing or (None if binding.context.function else evidence.facts.variables.get(binding.name))
+
+
+def _shares(value: Value) -> bool:
+    """`.copy()` of a dict keeps its tensors; that of an array is a real one."""
+    return value.op in _SHARING or (value.op == "copy" and not any(each.op == "numpy" for each in value.ancestry()))
+
+
+def _is_keyed_by_loop(binding: Binding) -> bool:
+    """`saved[epoch] = ...`, and not `saved[name] = ...` for each of the weights."""
+    loops = [loop for loop, _ in binding.context.loops]
+    target = getattr(loops[0], "target", None) if loops else None
+    return target is not None and binding.name.endswith(f"[{ast.unparse(target)}]")
 
 
 def _is_chosen(context: Context) -> bool:
@@ -92,7 +127,7 @@ def _is_chosen(context: Context) -> bool:
 
 def _alias_in(value: Value) -> Value | None:
     def shares(each: Value) -> bool:
-        return each.op in _SHARING or (each.kind in (Kind.CONTAINER, Kind.EACH, Kind.PART) and not each.is_module)
+        return _shares(each) or (each.kind in (Kind.CONTAINER, Kind.EACH, Kind.PART) and not each.is_module)
 
     pending, seen = [value], {value}
     while pending:
@@ -121,11 +156,13 @@ def _is_leaf(value: Value) -> bool:
 def _judged(evidence: Evidence, kept: _Kept, change: Value) -> Diagnosis | None:
     derived, reads = {kept.holder}, []
     for value in evidence.flow.values[kept.order :] if not kept.holder.is_module else ():
-        if derived.isdisjoint(value.inputs) or value.op in vocabulary.METADATA:
+        if derived.isdisjoint(value.inputs):
             continue
         if value.writes in derived:
             return None  # a handle through which the weights are changed on purpose
-        if value.op in _SHARING | {"zip", "enumerate"} or not vocabulary.computes(value):
+        if value.op in vocabulary.METADATA:
+            reads.append(value)
+        elif _shares(value) or value.op in ("zip", "enumerate") or not vocabulary.computes(value):
             derived.add(value)
         else:
             reads.append(value)
@@ -137,21 +174,24 @@ def _judged(evidence: Evidence, kept: _Kept, change: Value) -> Diagnosis | None:
         evidence, kept
     ):
         return None
-    is_sure = restored or (compared and not used_in_time) or kept.repeated
-    if not is_sure and (used_in_time or kept.holder.thing is None or any(read.context.loops for read in late)):
+    if kept.loop and kept.loop not in dict(change.context.loops):
+        return None  # a list of the parameters, gathered once
+    is_sure = restored or (compared and not used_in_time) or kept.loop is not None
+    if not is_sure and (used_in_time or kept.live is None or any(read.context.loops for read in late)):
         return None  # used while it was fresh, or as a live view
     owners = quoted(names(evidence.owners(kept.bits))) or "the weights"
+    name = kept.live.name if kept.live and not kept.holder.is_module else kept.name
     whole = kept.holder.is_module or kept.alias.op == "state_dict"
     return Diagnosis(
         "warning" if is_sure else "hint",
-        [kept.name, kept.holder.label],
-        f"`{kept.name}` is no copy: it shares its memory with {owners}",
+        [name, kept.name],
+        f"`{name}` is no copy: it shares its memory with {owners}",
         f"keep `copy.deepcopy({kept.alias.site.text if kept.alias.op == 'state_dict' else kept.site.assigned})`"
         if whole
         else "make a copy, with `.detach().clone()`",
         kept.site.location,
         f"The update at {change.site.location} changes it too, so it always holds the latest values.",
-        about=[kept.holder.thing, *evidence.facts.leaves_in(kept.bits)],
+        about=[kept.live, *evidence.facts.leaves_in(kept.bits)],
         causes=[kept.holder],
     )
 
@@ -170,7 +210,7 @@ def _is_same_pass(evidence: Evidence, kept: _Kept, read: Value) -> bool:
 def _still_shares(evidence: Evidence, kept: _Kept) -> bool:
     """The live objects have the last word: `.cpu()` of a GPU tensor is a copy."""
     weights = evidence.facts.leaves_in(kept.bits)
-    held = [each for each in kept.holder.thing.within() if isinstance(each, Tensor)] if kept.holder.thing else []
+    held = [each for each in kept.live.within() if isinstance(each, Tensor)] if kept.live else []
     if held and weights:
         return not {each.memory for each in held}.isdisjoint(each.memory for each in weights)
     on_cpu = all(each.device == "cpu" for each in weights or evidence.facts.of(Tensor))

@@ -10,10 +10,11 @@ from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
-SUMMARY = "a custom Function overwrites the gradient that it is given, or hides its work from a second derivative"
+SUMMARY = "a custom Function overwrites a tensor that it is given, or hides its work from a second derivative"
 EXPLANATION = """
 The gradient that `backward` receives may be shared with other branches of the graph. Writing into it, also through
-`.data` or a view, changes their gradients too.
+`.data` or a view, changes their gradients too. A `forward` that writes into its input must say so with
+`ctx.mark_dirty`.
 
 With `create_graph=True`, `backward` is itself differentiated. Whatever passes through `.data`, `.detach()` or NumPy
 there is a constant, and the second derivative comes out wrong without an error.
@@ -48,10 +49,10 @@ _SECOND_ORDER = vocabulary.words("gradgradcheck hessian hvp vhp")
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     classes = [value for value in evidence.flow.values if value.kind is Kind.CLASS and _is_function(value)]
     for cls in {value.op: value for value in classes}.values():
-        backward = _method(cls, "backward")
+        forward, backward = _method(cls, "forward"), _method(cls, "backward")
         if backward is None:
             continue
-        if found := _overwrites(cls, backward):
+        if found := _overwrites(cls, backward) or (forward and _overwrites(cls, forward)):
             yield found
         elif _is_differentiated_twice(evidence, cls) and (found := _hides(cls, backward)):
             yield found._replace(causes=[evidence.raised("does not require grad|appears to not have been used")])
@@ -66,19 +67,27 @@ def _method(cls: Value, name: str) -> ast.FunctionDef | None:
     return next((node for node in body if isinstance(node, ast.FunctionDef) and node.name == name), None)
 
 
-def _overwrites(cls: Value, backward: ast.FunctionDef) -> Diagnosis | None:
-    shared: dict[str, ast.stmt | None] = dict.fromkeys(argument.arg for argument in backward.args.args[1:])
-    statements = [node for node in ast.walk(backward) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+def _overwrites(cls: Value, method: ast.FunctionDef) -> Diagnosis | None:
+    is_forward = method.name == "forward"
+    if is_forward and "mark_dirty" in ast.unparse(cls.site.node):
+        return None
+    # Further arguments of a forward may be numbers, or buffers that are meant to be updated.
+    has_context = not (is_forward and _method(cls, "setup_context"))
+    given = method.args.args[has_context:][: 1 if is_forward else None]
+    shared: dict[str, ast.stmt | None] = dict.fromkeys(argument.arg for argument in given)
+    statements = [node for node in ast.walk(method) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
     for statement in sorted(statements, key=lambda node: (node.lineno, node.col_offset)):
         if name := next((name for name in map(_root, _targets_written(statement)) if name in shared), None):
             blamed = Site(cls.site.unit, shared[name] or statement)
             return Diagnosis(
                 "warning",
-                [f"{cls.op}.backward", cls.op],
-                f"`{cls.op}.backward` writes into the gradient that it was given",
-                f"work on a copy: `{name} = {backward.args.args[1].arg if shared[name] else name}.clone()`",
+                [f"{cls.op}.{method.name}", cls.op],
+                f"`{cls.op}.{method.name}` writes into the {'input' if is_forward else 'gradient'} that it was given",
+                f"work on a copy: `{name} = {given[0].arg if shared[name] else name}.clone()`",
                 blamed.location,
-                "Other branches of the graph may share that tensor, and then get a wrong gradient.",
+                "The caller's tensor changes, unseen by autograd."
+                if is_forward
+                else "Other branches of the graph may share that tensor, and then get a wrong gradient.",
             )
         if isinstance(statement, ast.Assign):
             is_shared = _root(statement.value) in shared

@@ -37,7 +37,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             given = (
                 loss.keywords.get("logits") if loss.op == "Categorical" else next(iter(layers.operands_of(loss)), None)
             )
-            squash = _squash(given) if wrong and given and loss.reach else None
+            squash = _squash(given) if wrong and given and loss.reach and not _only_picks(loss) else None
             if squash and vocabulary.as_function(layers.kind_of(squash)) in wrong:
                 found = _diagnosis(evidence, loss, squash)
                 if found.location not in seen:
@@ -53,6 +53,11 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
                 evidence.locate(misfit.squashed_at),
                 f"The loss is computed at {evidence.locate(misfit.code)}.",
             )
+
+
+def _only_picks(loss: Value) -> bool:
+    """Unreduced, `nll_loss` is a way of picking each row's true class."""
+    return loss.op == "nll_loss" and loss.keyword("reduction") == "none"
 
 
 def _squash(value: Value) -> Value | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.core.facts import Tensor, Thing
 from ipy_torchenv.core.flow import Context, Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
@@ -33,6 +34,8 @@ for x in torch.ones(8, 4):
     losses.append(loss.item())
 """
 
+MANY = 16
+
 _REFUSED = r"Can't call numpy\(\) on Tensor that requires grad"
 
 
@@ -45,6 +48,39 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
         if (diagnosis := _leak(evidence, name, holder, item, site, context, trained_on)) is not None:
             found[name] = diagnosis
     yield from found.values()
+    yield from _hoards(evidence, trained_on)
+
+
+def _hoards(evidence: Evidence, trained_on: set[Value]) -> Iterator[Diagnosis]:
+    """A container with many graphs, however they got there: through a hook, by key or as a replay buffer."""
+    for holder in evidence.facts.of(Thing):
+        if not holder.is_container or holder.local or len(holder.members) < MANY:
+            continue
+        graphs = [each.graph for each in holder.contents(Tensor) if each.graph]
+        value = evidence.value_of(holder)
+        parts = [value, *(value.items or []), *value.members.values()] if value else []
+        if len(graphs) < MANY or not trained_on.isdisjoint(parts):
+            continue
+        name = re.sub(r"\[.*", "", holder.name).rpartition(".")[2]
+        sites = [
+            Site(unit, node)
+            for unit in evidence.flow.units
+            for node in ast.walk(unit.tree)
+            if isinstance(node, ast.Call)
+            and re.search(rf"\b{re.escape(name)}(\[.*\])?\.append$", ast.unparse(node.func))
+        ]
+        is_spent = all(graph.freed for graph in graphs)
+        yield Diagnosis(
+            "hint",
+            [holder.name, [*holder.lineage()][-1].name],
+            f"`{holder.name}` holds {len(graphs):,} tensors with their graphs",
+            "store `.detach()` of the tensor, or `.item()` of a number",
+            sites[-1].location if sites else None,
+            "Memory grows with each."
+            + " That is right only if a backward through them is still to come." * (not is_spent),
+            about=[holder],
+            causes=[*holder.lineage()],
+        )
 
 
 def _collected(evidence: Evidence) -> Iterator[tuple[str, Value, Value, Site, Context]]:
@@ -58,8 +94,6 @@ def _collected(evidence: Evidence) -> Iterator[tuple[str, Value, Value, Site, Co
         if total.op == "add" and binding.context.loops and len(total.inputs) == 2 and _adds_to_itself(node):
             item = next((each for each in reversed(total.inputs) if each is not binding.previous), total.inputs[1])
             yield total.label if binding.holder else binding.name, total, item, binding.site, binding.context
-        elif binding.holder and binding.step.startswith("[?") and binding.context.loops and not total.is_module:
-            yield binding.holder.label, binding.holder, total, binding.site, binding.context
 
 
 def _adds_to_itself(node: ast.AST) -> bool:

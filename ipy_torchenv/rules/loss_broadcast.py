@@ -31,6 +31,7 @@ loss.backward()
 _ELEMENTWISE = layers.SAME_NUMBERS | vocabulary.words(
     "detach .data relu sigmoid tanh exp log abs neg softplus clamp ReLU Sigmoid Tanh Softplus Dropout"
 )
+_PICKS = vocabulary.words("min max amin amax topk logsumexp softmax exp")  # as for the nearest of all pairs
 _COLUMN, _VECTOR = (-1, 1), (-1,)  # -1 is the batch
 
 Shape = tuple[int, ...]
@@ -65,6 +66,8 @@ def _is_error_by_hand(value: Value, pair: list[Value], behind: list[Value]) -> b
     """`(pred - y) ** 2`. With `a[:, None] - b`, the table of all pairs is meant."""
     squared = any(each.op in ("pow", "abs", "square") and each.inputs[0] is value for each in behind if each.inputs)
     on_purpose = any(not each.bindings and _reshaped(each) == _COLUMN for each in pair)
+    if value.op == "sub" and squared and any(each.op in _PICKS and value in each.ancestry() for each in behind):
+        return False
     return value.op == "sub" and squared and not on_purpose and not all(each.reach for each in pair)
 
 

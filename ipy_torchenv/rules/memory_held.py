@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable, Iterator
 
-from ipy_torchenv.core.facts import Tensor, Thing
+from ipy_torchenv.core.facts import Optimizer, Tensor, Thing
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.wording import quoted, size
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
-SUMMARY = "large tensors are kept alive by IPython's output cache, the last traceback or a small view"
+SUMMARY = "large tensors are kept alive by IPython's output cache, a traceback, an old optimizer or a small view"
 EXPLANATION = """
 `del x` frees nothing while `Out[n]` and `_` still hold a tensor that a cell has shown. The last traceback holds the
-variables of every function that it passed through. A slice holds the whole tensor that it was cut from.
+variables of every function that it passed through. A slice holds the whole tensor that it was cut from, and an
+optimizer the model that was deleted.
 
 It is reported from 4 MiB. `%torch_mem` lists all holders.
 """
@@ -45,6 +47,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             _last_line(evidence, large[0]),
         )
     yield from _views(evidence, own)
+    yield from _leftovers(evidence, accounted)
 
 
 def _traceback(evidence: Evidence, accounted: set[tuple[int, int] | None]) -> Iterator[Diagnosis]:
@@ -65,6 +68,40 @@ def _traceback(evidence: Evidence, accounted: set[tuple[int, int] | None]) -> It
             "run `%torch_mem --free` once you no longer need `%debug`",
             detail="That memory stays taken until the next error.",
         )
+
+
+def _leftovers(evidence: Evidence, accounted: set[tuple[int, int] | None]) -> Iterator[Diagnosis]:
+    for name, held in evidence.facts.kept_errors.items():
+        if (total := _total(_blocks([held]) - accounted)) >= LEAST:
+            yield Diagnosis(
+                "hint",
+                [name],
+                f"`{name}` keeps an exception, whose traceback holds {size(total)}",
+                "keep `str(error)` or `traceback.format_exc()` instead",
+                _where_kept(evidence, name),
+            )
+    for optimizer in evidence.facts.of(Optimizer):
+        orphans = [each for each in optimizer.parameters if not each.name]
+        state = [tensor for each in orphans for tensor in optimizer.state.get(each, {}).values()]
+        total = _total(_blocks([*orphans, *state]) - accounted)
+        if total >= LEAST and not optimizer.local and any(each.is_parameter for each in orphans):
+            yield Diagnosis(
+                "hint",
+                [optimizer.name, [*optimizer.lineage()][-1].name],
+                f"`{optimizer.name}` keeps {size(total)} of a model that no variable holds any more",
+                f"del {[*optimizer.lineage()][-1].name}",
+                about=[optimizer],
+                causes=[optimizer],
+            )
+
+
+def _where_kept(evidence: Evidence, name: str) -> Location | None:
+    for unit in reversed(evidence.flow.units):
+        for handler in (node for node in ast.walk(unit.tree) if isinstance(node, ast.ExceptHandler)):
+            for statement in handler.body:
+                if any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(statement)):
+                    return unit.location(statement.lineno)
+    return None
 
 
 def _views(evidence: Evidence, tensors: list[Tensor]) -> Iterator[Diagnosis]:

@@ -36,6 +36,7 @@ length.backward()
 
 _BAD = ("nan", "inf")
 _RECORD = "run the cell again from fresh weights under `%%check_graph`, which finds the first op"
+_OTHERWISE = "check the range of what it is given"
 _FIXES = {
     "sqrt rsqrt pow norm std cdist": "keep its argument away from zero, as in `(x + 1e-8).sqrt()`",
     "log log2 log10 log1p": "use `log_softmax` or `logsigmoid`, or keep its argument positive with `.clamp_min(1e-8)`",
@@ -101,7 +102,7 @@ def _is_spoilt(evidence: Evidence, leaf: Tensor, scales: bool) -> bool:
 
 def _fix(op: str) -> str:
     known = (fix for ops, fix in _FIXES.items() if op in ops.split())
-    return next(known, "check what it is given; if the values have grown step by step, lower the learning rate")
+    return next(known, _OTHERWISE)
 
 
 def _recorded(evidence: Evidence) -> _Cause | None:
@@ -116,6 +117,14 @@ def _recorded(evidence: Evidence) -> _Cause | None:
         return _in_data(evidence, evidence.facts.leaves) or _Cause(
             [*names(spoilt), *on_line], sentence, fix, evidence.locate(origin.code)
         )
+    overflows = _fix(origin.op) is _OTHERWISE or (origin.op, origin.what, origin.stage) == ("pow", "inf", "forward")
+    if overflows and (bad_step := evidence.recording.bad_step) and bad_step.latest > 1:
+        made = evidence.trainings[-1].made if evidence.trainings else None
+        sentence = (
+            f"The values grew from step to step, until `{origin.op}` at {evidence.locate(origin.code)} overflowed."
+        )
+        fix = "lower the learning rate, normalise the data, or clip the gradients"
+        return _Cause([made.label] if made else [], sentence, fix, made.site.location if made else None)
     what = "NaN" if origin.what == "nan" else "infinite value"
     sentence = f"The first {what} comes from {'the backward of ' * (origin.stage == 'backward')}`{origin.op}`."
     replayed = [
@@ -147,7 +156,7 @@ def _in_data(evidence: Evidence, spoilt: list[Tensor]) -> _Cause | None:
         [value.label],
         f"`{value.label}` contains NaN before the model sees it.",
         "fill in or drop the missing values; in a normalisation, keep the divisor away from zero",
-        value.site.location,
+        value.current.site.location,
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import json
+import re
 from collections.abc import Iterator
 
 from ipy_torchenv.core.facts import Module, Tensor
@@ -32,20 +32,47 @@ pyro.module("net", net)
 """
 
 _FIX = "run `pyro.clear_param_store()`, and train again"
-_STORED = 'pyro.param("'
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     # A stored tensor that is also a live module's is named after that module.
     orphans: dict[str, dict[str, Tensor]] = {}
-    for tensor in evidence.facts.of(Tensor):
-        if tensor.name.startswith(_STORED) and tensor.name.endswith('")'):
-            key, _, parameter = json.loads(tensor.name.removeprefix("pyro.param(")[:-1]).partition("$$$")
+    for name, tensor in evidence.facts.stored_by_pyro.items():
+        if tensor.name.startswith("pyro.param("):
+            key, _, parameter = name.partition("$$$")
             orphans.setdefault(key, {})[parameter] = tensor
     for key, stored in orphans.items():
         found = _changed_start(evidence, key, stored[""]) if "" in stored else _rebuilt(evidence, key, stored)
         if found:
             yield found
+    yield from _old_shapes(evidence)
+
+
+def _old_shapes(evidence: Evidence) -> Iterator[Diagnosis]:
+    """Sizes that clash inside Pyro, one of which an earlier cell's training has left in the store."""
+    error = evidence.raised("(?i)shape|size|broadcast")
+    if error is None or not any("/pyro/" in frame.code.file.replace("\\", "/") for frame in error.frames):
+        return
+    now = evidence.flow.values[-1].context.run
+    earlier = [call.order for call in evidence.flow.ops("step", "run") if call.context.run < now]
+    if not earlier or any(
+        call.order > max(earlier) for call in evidence.flow.ops("clear_param_store", "clear", "scope")
+    ):
+        return
+    sizes = set(map(int, re.findall(r"\d+", error.message.partition("\n")[0]))) - {0, 1}
+    stale = {key: tensor for key, tensor in evidence.facts.stored_by_pyro.items() if sizes & set(tensor.shape or ())}
+    if stale:
+        key, tensor = next(iter(stale.items()))
+        owner = [*tensor.lineage()][-1].name
+        yield Diagnosis(
+            "error",
+            [*dict.fromkeys([owner, *stale])],
+            f'Pyro\'s store still holds "{key}" with shape {list(tensor.shape or ())} from an earlier run',
+            _FIX,
+            detail="If the data or the model has changed its size since, that is what fails to fit.",
+            about=stale.values(),
+            causes=[error],
+        )
 
 
 def _calls(evidence: Evidence, function: str, key: str) -> list[tuple[Site, ast.expr]]:

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.flow import Value
+from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.lost_gradients import lost_gradients
 
 SUMMARY = "a `.detach()` has no effect"
 EXPLANATION = """
-Under `torch.no_grad()` no op records a graph, so detaching an operand changes nothing; nor does detaching twice. It
-does no harm, and is only a hint. On a line of its own, `x.detach()` is more likely a slip: it returns a new tensor,
-and leaves `x` as it was.
+Under `torch.no_grad()` no op records a graph, so detaching an operand changes nothing; nor does detaching twice, or
+detaching data. It does no harm, and is only a hint. On a line of its own, `x.detach()` is more likely a slip: it
+returns a new tensor, and leaves `x` as it was.
 
 A `.detach()` on the way to NumPy or into a copy is a common habit, and is left alone.
 """
@@ -29,6 +30,7 @@ with torch.no_grad():
     target = 2 * scale
 """
 
+_PASSES_ON = vocabulary.VIEWS | vocabulary.words("cpu clone float")
 _EXPORTS = vocabulary.TO_PYTHON | vocabulary.VIEWS | vocabulary.words("cpu clone copy_ to requires_grad_ set_data")
 
 
@@ -56,7 +58,12 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             name = receiver.label
             yield Diagnosis(
                 "hint",
-                [name, receiver.name, calls[-1].name, *(each.name for each in receiver.inputs[:1])],
+                [
+                    name,
+                    receiver.name,
+                    calls[-1].name,
+                    *filter(None, (each.name for each in receiver.ancestry(lambda each: not each.bindings))),
+                ],
                 f"`{site.text}` has no effect: {reasons[-1]}",
                 f"{name} = {site.text}" if calls[-1].discarded else "leave out this `.detach()`",
                 site.location,
@@ -65,24 +72,31 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _why_idle(call: Value, users: list[Value]) -> str:
-    receiver, off = call.inputs[0], call.context.off
+    receiver = call.inputs[0]
     if call.discarded and (call.context.loops or call.context.function):  # at the end of a cell, it is shown
         return "it returns a new tensor, which is not kept"
+    earlier = next(each for each in receiver.ancestry() if each.op not in _PASSES_ON or not each.inputs)
+    if earlier.op in ("detach", ".data") and not (earlier.declared or receiver.declared):
+        return f"`{receiver.label}` is detached already"
     if any(user.op in _EXPORTS or user.writes for user in users):
         return ""
-    if receiver.op in ("detach", ".data") and not receiver.declared:
-        return f"`{receiver.label}` is detached already"
-    if off is None or off.how not in ("block", "decorator"):
-        made_off = receiver.context.off and receiver.context.off.how == "block" and vocabulary.computes(receiver)
-        return (
-            f"`{receiver.label}` was computed with gradients off"
-            if made_off and not receiver.declared and any(user.reach for user in users)
-            else ""
-        )
+    if vocabulary.has_no_gradient(receiver) and receiver.op != "sample":
+        return f"`{receiver.op}` has no gradient anyway"
+    if _is_data(receiver):
+        return f"`{receiver.label}` does not require grad"
+    off = receiver.context.off
+    is_made_off = off is not None and off.how in ("block", "decorator") and vocabulary.computes(receiver)
+    if is_made_off and receiver.op not in vocabulary.VIEWS and (users or call.bindings):
+        return "gradients are off here" if call.context.off else f"`{receiver.label}` was computed with gradients off"
     only_computed_with = bool(users) and all(user.context.off and vocabulary.computes(user) for user in users)
-    is_fresh = receiver.context.off and vocabulary.computes(receiver) and receiver.op not in vocabulary.VIEWS
-    return (
-        "gradients are off here"
-        if (only_computed_with and not call.bindings) or (is_fresh and (users or call.bindings))
-        else ""
+    is_off_here = call.context.off is not None and call.context.off.how in ("block", "decorator")
+    return "gradients are off here" if is_off_here and only_computed_with and not call.bindings else ""
+
+
+def _is_data(value: Value) -> bool:
+    """Whether it is known to come from plain tensors alone. In a function, another caller may give it more."""
+    behind = list(value.ancestry(lambda each: each.op not in vocabulary.FACTORIES))
+    is_open = any(
+        each.is_module or each.reach or each.dropped or each.kind in (Kind.UNKNOWN, Kind.APPLY) for each in behind
     )
+    return not (is_open or value.context.function) and any(isinstance(each.thing, Tensor) for each in behind)

@@ -37,9 +37,13 @@ with torch.no_grad():
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    yield from _single_sample(evidence)
     yield from _deaf_dropout(evidence)
     trained_on = {value for each in evidence.backwards for value in each.loss.ancestry()}
-    current = {value for each in evidence.current_backwards for value in each.loss.ancestry()}
+    feeding = {each.backwards[-1] for each in evidence.trainings if each.backwards}  # and not, say, an attack's
+    sites = {each.call.site for each in feeding.intersection(evidence.current_backwards)}
+    losses = [each.loss for each in evidence.current_backwards if each.call.site in sites]
+    current = {value for loss in losses for value in loss.ancestry(lambda value: bool(value.reach))}
     switches = evidence.flow.ops("train", "eval")
     calls = [(value, layer) for value in evidence.flow.values if (layer := _sensitive_layer(value))]
     last_run = {_model(layer): value.context.run for value, layer in calls if value not in trained_on}
@@ -60,6 +64,17 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
             found[model] = diagnosis
     yield from found.values()
     yield from _recorded(evidence, {_model(layer) for _, layer in calls})
+
+
+def _single_sample(evidence: Evidence) -> Iterator[Diagnosis]:
+    error = evidence.raised("Expected more than 1 value per channel when training")
+    norms = [frame.variables.get("self") for frame in error.frames] if error else []
+    layer = next((each for each in reversed(norms) if isinstance(each, Module) and each.mode_matters), None)
+    call = evidence.failed_values[-1] if evidence.failed_values else None
+    if layer and call and (call.context.off or not call.context.loops):  # in a loop, it is a last batch of one
+        found = _noisy(_model(layer), layer, (call.context.model_call or call.site).location)
+        detail = "A single sample has no statistics."
+        yield found._replace(severity="error", detail=detail, causes=[error, _model(layer)])
 
 
 def _sensitive_layer(value: Value) -> Module | None:
@@ -148,11 +163,10 @@ def _predicts_in_train_mode(
         return None  # a first try of a new model, or train mode that was asked for
     if not (call.context.off or _is_decided_on(evidence, call)) or _is_sampled(evidence, call):
         return None
-    return _noisy(
-        model,
-        layer,
-        call.context.off.site.location if call.context.off and call.context.off.site else call.site.location,
-    )
+    uncalled = [
+        each for each in evidence.flow.values if each.kind is Kind.PART and each.op == ".eval" and each.discarded
+    ]
+    return _noisy(model, layer, (uncalled[-1].site if uncalled else call.context.model_call or call.site).location)
 
 
 def _noisy(model: Module, layer: Module, location: Location | None) -> Diagnosis:
@@ -164,6 +178,7 @@ def _noisy(model: Module, layer: Module, location: Location | None) -> Diagnosis
         f"call `{model.name}.eval()` first, and `{model.name}.train()` before training goes on",
         location,
         about=[model],
+        causes=[model],
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ipy_torchenv.core.facts import Module, Optimizer
+from ipy_torchenv.core.facts import Module, Optimizer, union
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.rules.common import updates
@@ -40,7 +40,7 @@ for x in torch.ones(3, 4):
 class _Event(NamedTuple):
     """Something that happened to the gradients of one optimizer."""
 
-    kind: str  # as in `recording.Call`, "step?" for one that is mostly left out, or "other step"
+    kind: str  # as in `recording.Call`, "step?" for one that is mostly left out, or another optimizer's step
     location: Location | None
 
 
@@ -79,7 +79,7 @@ def _owner(evidence: Evidence, update: Update) -> str:
 def _replayed(evidence: Evidence, steps: list[Update], every: list[Update]) -> list[_Event]:
     last = steps[-1]
     own = {step.call for step in steps}
-    others = {step.call for step in every if step.bits & last.bits} - own
+    others = {step.call: "other step" if step.bits & last.bits else "unrelated" for step in every}
     backwards = {each.call for each in evidence.backwards if each.call.op == "backward" and each.loss.reach & last.bits}
     values = [value for value in evidence.flow.values if value.context.run == last.call.context.run]
     events = []
@@ -89,7 +89,7 @@ def _replayed(evidence: Evidence, steps: list[Update], every: list[Update]) -> l
             events.append(_Event("step?" if accumulates else "step", value.site.location))
         elif value in backwards:
             events.append(_Event("backward", value.site.location))
-        elif kind := "other step" if value in others else _clearing(value, last):
+        elif kind := others.get(value) or _clearing(value, last):
             events.append(_Event(kind, value.site.location))
     return events
 
@@ -106,7 +106,7 @@ def _is_every_nth(step: Value) -> bool:
 def _clearing(value: Value, update: Update) -> str:
     if value.op in ("zero_grad", "clear_grad") and value.kind is Kind.OP and value.inputs:
         holder = value.inputs[0]
-        bits = holder.thing.bits if isinstance(holder.thing, Optimizer | Module) else holder.reach
+        bits = _bits_of(holder)
         if bits and not bits & update.bits and holder.thing:
             return ""
         is_whole = value.op == "zero_grad" and (holder is update.by or (holder.thing and not update.bits & ~bits))
@@ -128,8 +128,8 @@ def _recorded(evidence: Evidence, optimizer: int) -> list[_Event]:
     held = next(call.leaves for call in calls if call.optimizer == optimizer) or frozenset()
     events = []
     for call in calls:
-        if call.optimizer not in (0, optimizer) and call.leaves and call.leaves & held:
-            events.append(_Event("other step", None))
+        if call.optimizer not in (0, optimizer) and call.leaves:
+            events.append(_Event("other step" if call.leaves & held else "unrelated", None))
         elif call.leaves is None or call.leaves & held:
             is_partial = call.kind == "clear" and not held & evidence.recording.fed <= (call.leaves or frozenset())
             events.append(_Event("write" if is_partial else call.kind, evidence.locate(call.code)))
@@ -140,14 +140,14 @@ def _fault(events: Sequence[_Event], name: str, is_optimizer: bool) -> Diagnosis
     clear = f"{name}.zero_grad()" if is_optimizer else "`.grad = None`"
     steps = [position for position, event in enumerate(events) if event.kind.startswith("step")]
     for start, end in pairwise([-1, *steps]):
-        kinds = [event.kind for event in events[start + 1 : end]]
-        if kinds[-2:] == ["backward", "clear"]:
+        own = [event for event in events[start + 1 : end] if event.kind != "unrelated"]
+        if [event.kind for event in own[-2:]] == ["backward", "clear"]:
             return Diagnosis(
                 "warning",
                 [name],
                 f"the gradients are cleared between `backward()` and the step of `{name}`, so nothing learns",
                 "move this line before `backward()`, or after the step",
-                events[end - 1].location,
+                own[-1].location,
             )
     feeding = {events[position - 1] for position in steps if position}  # and not, say, the critic's in a GAN
     sure = [event for event in events if event.kind != "step?"]
@@ -160,7 +160,7 @@ def _fault(events: Sequence[_Event], name: str, is_optimizer: bool) -> Diagnosis
                 "clear them once for each step, right after it",
                 between.location,
             )
-    stretches = [{event.kind for event in events[start + 1 : end]} for start, end in pairwise(steps)]
+    stretches = [{event.kind for event in events[start + 1 : end]} - {"unrelated"} for start, end in pairwise(steps)]
     if {"backward"} in stretches:
         outside = [event.location for event in events if event.kind == "clear"]
         return Diagnosis(
@@ -181,12 +181,16 @@ def _with_nearest_clear(evidence: Evidence, found: Diagnosis, update: Update) ->
     for value in near:
         if value.kind is Kind.PART and value.op == ".zero_grad" and value.discarded:
             return found._replace(location=value.site.location, fix=f"{value.site.text}()")
-    others = {value.site: value for value in near if value.op == "zero_grad" and value.order < update.call.order}
-    receivers = [value.inputs[0] for value in others.values()]
-    stepped = {step.optimizer.thing for step in evidence.steps if step.call.context.run == update.call.context.run}
+    clears = {each.site: each for each in near if each.op == "zero_grad" and each.order < update.call.order}
+    cleared = [_bits_of(each.inputs[0]) for each in clears.values()]
+    stepped = union(each.bits for each in updates.all_of(evidence) if each.call.context.run == update.call.context.run)
     wrong = [
-        value
-        for value in others.values()
-        if receivers.count(value.inputs[0]) > 1 or value.inputs[0].thing not in stepped
+        each
+        for each, bits in zip(clears.values(), cleared, strict=True)
+        if cleared.count(bits) > 1 or not bits & stepped
     ]
     return found._replace(location=wrong[-1].site.location) if wrong and wrong[-1].context.loops else found
+
+
+def _bits_of(holder: Value) -> int:
+    return holder.thing.bits if isinstance(holder.thing, Optimizer | Module) else holder.reach

@@ -51,7 +51,9 @@ def call_value(machine: Machine, callee: Value, call: Call) -> Value:
     if callee.kind is Kind.INSTANCE:
         method = access.known_member(callee, ".__call__") or access.known_member(callee, ".forward")
         if method and method.kind is Kind.FUNCTION and _may_follow(machine, method.payload):
-            return _follow(machine, replace(method.payload, receiver=callee), call)
+            entry = machine.context.model_call or (machine.site(call.node) if callee.is_module else None)
+            with machine.within(model_call=entry):
+                return _follow(machine, replace(method.payload, receiver=callee), call)
     if callee.op == "Sequential" and callee.items and len(call.arguments) == 1 and machine.can_go_deeper:
         result = call.arguments[0]
         for layer in list(callee.items):
@@ -148,12 +150,23 @@ def _library(machine: Machine, path: str, call: Call) -> Value:
 
 
 def _checkpoint(machine: Machine, path: str, call: Call) -> Value:
-    """Its arguments are the tensors that it passes on."""
+    """Its arguments are the tensors that it passes on. Of a sequence, the last segment runs as it is."""
     function, *given = call.arguments
-    given = given[1:] if path.endswith("_sequential") else given
-    inner = call_value(machine, function, Call(call.node, given, {}, call.complete))
+    layers, rest = [function], list[Value]()
+    if path.endswith("_sequential") and given:
+        segments, items = given.pop(0).payload, function.items or []
+        if type(segments) is not int or not 1 < segments <= len(items) or not function.exact:
+            return call_value(machine, function, Call(call.node, given, {}, call.complete))
+        split = len(items) // segments * (segments - 1)
+        layers, rest = items[:split], items[split:]
+    inner = given
+    for layer in layers:
+        inner = [call_value(machine, layer, Call(call.node, inner, {}, call.complete))]
     fields = {"arguments": tuple(given), "keywords": call.keywords, "payload": function}
-    return machine.make(Kind.OP, call.node, path.rpartition(".")[2], [inner], path=path, **fields)
+    result = machine.make(Kind.OP, call.node, "checkpoint", inner, path=path, **fields)
+    for layer in rest:
+        result = call_value(machine, layer, Call(call.node, [result], {}))
+    return result
 
 
 def _sample(machine: Machine, name: str, call: Call) -> Value | None:

@@ -68,7 +68,13 @@ def _implied(value: Value, thing: Thing, peers: tuple[Thing, ...]) -> Iterator[_
                 yield item.current, fitting[min(index, len(fitting) - 1)], tuple(fitting)
         elif (step := f"[{index}]") in thing.members:
             yield item.current, thing.members[step], _members(peers, step)
-    if isinstance(thing, Module | Optimizer) and value.kind is Kind.EITHER:
+    if value.op == "TensorDataset" and (columns := thing.members.get(".tensors")):
+        yield from (
+            (given, column, ()) for given, column in zip(value.arguments, columns.members.values(), strict=False)
+        )
+    elif value.op in ("DataLoader", "Subset") and value.inputs and ".dataset" in thing.members:
+        yield value.keywords.get("dataset") or value.inputs[0], thing.members[".dataset"], ()
+    elif isinstance(thing, Module | Optimizer) and value.kind is Kind.EITHER:
         yield from ((option, thing, peers) for option in value.inputs if not _was_replaced(option, value))
     elif isinstance(thing, Module) and value.kind is Kind.OP and value.op in vocabulary.MODULE_RETURNS_ITSELF:
         yield from ((receiver, thing, peers) for receiver in value.inputs[:1])

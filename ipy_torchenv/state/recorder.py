@@ -81,13 +81,13 @@ class Recorder(TorchFunctionMode):
                     log.backward_begins(losses, accumulates=name == "backward")
 
     def _before_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self._thread and not torch_private.is_inside_torch():
             if self._log.wants_ops and not has_closure:
                 self._leave()  # the update itself shows nothing, and makes most of the calls
             self._log.step_begins(optimizer, has_closure=has_closure)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self._thread and not torch_private.is_inside_torch():
             wanted = self._log.wants_ops
             self._log.step_ends(optimizer, has_closure=has_closure)
             if wanted:

@@ -51,7 +51,7 @@ def _seen_cuts(evidence: Evidence) -> Iterator[SeenCut]:
     starved = recording.stepped - recording.fed
     for backward in reversed(recording.passes):
         has_failed = error is not None and not backward.has_graph and backward is recording.passes[-1]
-        cuts = [cut for cut in backward.cuts if has_failed or cut.leaves & starved]
+        cuts = [cut for cut in backward.cuts if has_failed or (cut.leaves & starved and not _is_judged(evidence, cut))]
         cut = max(reversed(cuts), key=lambda cut: (cut.op in _BY_ACCIDENT, not cut.grad_was_off), default=None)
         if cut is None:
             continue
@@ -62,6 +62,13 @@ def _seen_cuts(evidence: Evidence) -> Iterator[SeenCut]:
             severity: Severity = "error" if has_failed else "warning"
             yield SeenCut(_rule(cut, backward), severity, cut, backward, evidence.owners(bits), causes)
             return
+
+
+def _is_judged(evidence: Evidence, cut: Cut) -> bool:
+    """Whether the replay has seen it on the way to a loss, and found it to be meant."""
+    behind = (value for each in evidence.current_backwards for value in each.loss.ancestry() if value.dropped)
+    is_seen = any(cut.code and value.site.covers(cut.code) for value in behind)
+    return is_seen and bool(evidence.recording.fed)
 
 
 def _rule(cut: Cut, backward: Pass) -> str:
