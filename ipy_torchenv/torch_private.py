@@ -236,6 +236,13 @@ def is_inside_torch() -> bool:
     )
 
 
+def sum_of_norms(tensors: list[torch.Tensor]) -> float:
+    """A third of the time of `get_total_norm`, for small tensors."""
+    with torch.no_grad():
+        norms = torch._foreach_norm(tensors)
+        return float(torch.stack([norm.to(norms[0].device) for norm in norms]).sum())
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 

@@ -1,4 +1,4 @@
-"""The tour and the inline panel under nbval, with stored outputs compared."""
+"""The notebooks and the inline panel under nbval, with stored outputs compared."""
 
 import json
 import os
@@ -23,11 +23,12 @@ def nbval(notebook):
     return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
 
 
-def test_the_tour_gives_its_stored_outputs():
-    cells = [cell for cell in json.loads(TOUR.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
+@pytest.mark.parametrize("notebook", [TOUR, TOUR.with_name("faults.ipynb")], ids=lambda path: path.stem)
+def test_a_notebook_gives_its_stored_outputs(notebook):
+    cells = [cell for cell in json.loads(notebook.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
     # nbval compares nothing in a cell without a number.
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
-    done = nbval(TOUR)
+    done = nbval(notebook)
     assert done.returncode == 0, done.stdout
     assert f"{len(cells)} passed" in done.stdout
 
@@ -43,4 +44,4 @@ def test_the_inline_panel_compares_cleanly(tmp_path):
 def test_a_wrong_stored_finding_fails(tmp_path):
     altered = tmp_path / "tour.ipynb"
     altered.write_text(TOUR.read_text("utf-8").replace("In [3], line 4:  ", "In [3], line 5:  "), "utf-8")
-    assert "1 failed" in nbval(altered).stdout
+    assert "2 failed" in nbval(altered).stdout

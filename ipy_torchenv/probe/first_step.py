@@ -34,10 +34,11 @@ def oddities(optimizer: torch.optim.Optimizer, variables: Sequence[object]) -> s
     return found
 
 
-def has_nan(optimizer: torch.optim.Optimizer) -> bool:
+def has_nan(optimizer: torch.optim.Optimizer, *, has_stepped: bool) -> bool:
+    """Before a step the gradients tell, and after it the weights: the gradients may have been cleared."""
     with torch_private.no_torch_function():
         held = [each for group in optimizer.param_groups for each in group["params"] if each.is_leaf]
-        return bool(values.spoilt(held, of_values=True) or values.spoilt(held))
+        return bool(values.spoilt(held, of_values=has_stepped))
 
 
 def _modules(variables: Sequence[object]) -> Iterable[nn.Module]:

@@ -69,7 +69,7 @@ def spoilt(parameters: Sequence[torch.Tensor], *, of_values: bool = False) -> li
     pairs = ((each, each if of_values else each.grad) for each in parameters)
     readable = [(each, part) for each, part in pairs if part is not None and can_read(part) and not part.is_sparse]
     try:
-        if not readable or math.isfinite(torch.nn.utils.get_total_norm([part for _, part in readable])):
+        if not readable or math.isfinite(torch_private.sum_of_norms([part for _, part in readable])):
             return []
     except RuntimeError:  # a dtype without a norm, or a device that has failed
         return []

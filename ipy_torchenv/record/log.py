@@ -50,7 +50,8 @@ class Log:
         self._ops_left = 0
         for progress in self._progress.values():
             if (optimizer := progress.optimizer()) is not None:
-                self._look_at(optimizer, progress, with_values=True)
+                with torch_private.no_torch_function():
+                    self._note_spoilt(values.spoilt(_parameters(optimizer), of_values=True), progress)
 
     def release(self) -> None:
         """Takes its hooks off the graphs that are still alive. The facts stay."""
@@ -69,7 +70,11 @@ class Log:
             self._add(Call("write", None, None))
 
     def gradient_set(self, leaf: torch.Tensor, is_cleared: bool) -> None:
-        self._add(Call("clear" if is_cleared else "write", frames.user_line(), frozenset([id(leaf)])))
+        kind, calls = "clear" if is_cleared else "write", self._facts.calls
+        if calls and calls[-1].kind == kind and calls[-1].leaves and id(leaf) not in calls[-1].leaves:
+            calls[-1] = Call(kind, calls[-1].code, calls[-1].leaves | {id(leaf)})  # the same loop over parameters
+        else:
+            self._add(Call(kind, frames.user_line(), frozenset([id(leaf)])))
 
     def backward_begins(self, losses: list[torch.Tensor], *, accumulates: bool) -> None:
         self._begin_training()
@@ -97,13 +102,13 @@ class Log:
         progress.steps += 1
         if self.wants_ops and not has_closure:
             self._add(Call("step", frames.user_line(), frozenset(map(id, _parameters(optimizer))), id(optimizer)))
-        if not has_closure and (self.wants_ops or progress.steps % SAMPLING == 0):
-            self._look_at(optimizer, progress)
+        if not has_closure:
+            self._sample(optimizer, progress)
 
     def step_ends(self, optimizer: torch.optim.Optimizer, *, has_closure: bool) -> None:
         progress = self._progress.get(id(optimizer))
-        if progress and has_closure and (self.wants_ops or progress.steps % SAMPLING == 0):
-            self._look_at(optimizer, progress)
+        if progress and has_closure:
+            self._sample(optimizer, progress)
         if progress and progress.steps >= FULL_STEPS:
             self._ops_left = 0
 
@@ -114,35 +119,34 @@ class Log:
 
     def _add(self, call: Call) -> None:
         calls = self._facts.calls
-        if not self._has_trained:
-            return
-        last = calls[-1] if calls else None
-        if last and call.kind == last.kind and call.kind in ("clear", "write") and call.code == last.code:
-            calls[-1] = last._replace(leaves=last.leaves and call.leaves and last.leaves | call.leaves)
-        else:
+        if self._has_trained and not (call.kind == "write" and calls[-1:] == [call]):
             calls.append(call)
 
-    def _look_at(self, optimizer: torch.optim.Optimizer, progress: _Progress, *, with_values: bool = False) -> None:
-        facts = self._facts
+    def _sample(self, optimizer: torch.optim.Optimizer, progress: _Progress) -> None:
+        facts, is_due = self._facts, progress.steps % SAMPLING == 0
+        if not (is_due or self.wants_ops):
+            return
         with torch_private.no_torch_function():
-            parameters = [each for each in _parameters(optimizer) if each.requires_grad and each.is_leaf]
-            if not with_values:
-                facts.stepped |= set(map(id, parameters))
-                facts.fed |= {id(each) for each in parameters if each.grad is not None}
+            parameters = _parameters(optimizer)
+            facts.stepped |= set(map(id, parameters))
+            facts.fed |= {id(each) for each in parameters if each.grad is not None}
             # A fused optimizer under a GradScaler is given the overflowed gradients, and skips them itself.
-            bad = (
-                []
-                if facts.bad_step or hasattr(optimizer, "found_inf")
-                else values.spoilt(parameters, of_values=with_values)
-            )
-        if bad:
-            earliest = min(progress.last_sound + 1, progress.steps)
-            facts.bad_step = BadStep(frozenset(map(id, bad)), earliest, progress.steps)
-            facts.origin = facts.origin or self._ops.backward_origin
-        elif facts.bad_step is None and not with_values:
+            is_wanted = is_due or facts.origin or self._ops.backward_origin
+            if not is_wanted or facts.bad_step or hasattr(optimizer, "found_inf"):
+                return
+            self._note_spoilt(values.spoilt(parameters), progress)
+        if facts.bad_step is None:
             progress.last_sound = progress.steps
             facts.origin = self._ops.backward_origin = None  # it has done no harm
 
+    def _note_spoilt(self, spoilt: list[torch.Tensor], progress: _Progress) -> None:
+        facts = self._facts
+        if spoilt and facts.bad_step is None:
+            facts.origin = facts.origin or self._ops.backward_origin
+            # With an origin, the ops of this very step were seen to go wrong.
+            earliest = progress.steps if facts.origin else min(progress.last_sound + 1, progress.steps)
+            facts.bad_step = BadStep(frozenset(map(id, spoilt)), earliest, progress.steps)
+
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    return [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad and each.is_leaf]

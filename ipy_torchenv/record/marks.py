@@ -55,7 +55,9 @@ def merged(marks: Sequence[Mark]) -> Mark:
     """Without what holds for one tensor only."""
     if len(marks) == 1:
         return Mark(*marks[0][:3])
-    reach = BLANK.reach.union(*(mark.reach for mark in marks))
+    reach = BLANK.reach.union(*[mark.reach for mark in marks])
+    if not any([mark.cuts or mark.misfits for mark in marks]):  # noqa: C419  (this runs for most ops)
+        return Mark(reach)
     misfits = tuple(dict.fromkeys(each for mark in marks for each in mark.misfits))[:MOST_CUTS]
     return Mark(reach, joined(cut for mark in marks for cut in mark.cuts), misfits)
 

@@ -60,7 +60,7 @@ def _zero_gradients(evidence: Evidence) -> Iterator[Diagnosis]:
                 [result, *names(victims)],
                 f"the gradient of `{value.op}` is zero everywhere, so {quoted(names(victims))} "
                 f"{agree(len(victims), 'does', 'do')} not learn",
-                f"leave it out of the loss, or let the gradient pass: `x + ({value.op}(x) - x).detach()`",
+                f"leave it out of the loss, or let the gradient pass: `x + (x.{value.op}() - x).detach()`",
                 value.site.location,
                 about=[loss.thing, *starved],
                 causes=starved,

@@ -94,7 +94,7 @@ class Watch:
             from ipy_torchenv.probe import first_step
 
             optimizers = filter(None, (each() for each in stepped.values()))
-            self._speak_of({("nan", id(each)) for each in optimizers if first_step.has_nan(each)})
+            self._speak_of({("nan", id(each)) for each in optimizers if first_step.has_nan(each, has_stepped=True)})
 
     def _before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if self._stepped is not None and id(optimizer) not in self._stepped and not has_closure:
@@ -117,7 +117,12 @@ class Watch:
             found = first_step.oddities(optimizer, list(self._session.variables().values()))
             is_scaled = hasattr(optimizer, "found_inf")
             self._speak_of(
-                found | ({("nan", id(optimizer))} if not is_scaled and first_step.has_nan(optimizer) else set())
+                found
+                | (
+                    {("nan", id(optimizer))}
+                    if not is_scaled and first_step.has_nan(optimizer, has_stepped=False)
+                    else set()
+                )
             )
 
     def _speak_of(self, oddities: set[Hashable]) -> None:

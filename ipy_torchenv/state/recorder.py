@@ -23,6 +23,7 @@ from ipy_torchenv.state import registry, step_hooks
 from ipy_torchenv.state.device_mode.calls import tensors_in
 
 _ATTRIBUTES = {getattr(torch.Tensor, name).__get__: f".{name}" for name in ("data", "T", "mT")}
+_RESULTS = (torch.Tensor, tuple, list, float)
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 
@@ -59,7 +60,7 @@ class Recorder(TorchFunctionMode):
             self._note(func, name, args, kwargs or {}, None)
             return func(*args, **kwargs or {})
         result = func(*args, **kwargs or {})
-        if result is not None or name in ("__set__", "__setitem__") or name[-1:] == "_":
+        if isinstance(result, _RESULTS) or name in ("numpy", "item") or name[-1:] == "_":
             self._note(func, _ATTRIBUTES[func] if name == "__get__" else name, args, kwargs or {}, result)
         return result
 
@@ -76,8 +77,8 @@ class Recorder(TorchFunctionMode):
             # Nested tensors have no shape and some views no history; such an op goes unrecorded.
             with torch_private.no_torch_function(), contextlib.suppress(RuntimeError):
                 if name not in ("backward", "grad"):
-                    log.op(name, list(tensors_in((args, tuple(kwargs.values())))), kwargs, result)
-                elif losses := list(tensors_in(args[:1])):
+                    log.op(name, tensors_in((*args, *kwargs.values())), kwargs, result)
+                elif losses := tensors_in(args[:1]):
                     log.backward_begins(losses, accumulates=name == "backward")
 
     def _before_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Generator, Tensor
@@ -43,12 +43,14 @@ def _is_cpu(tensor: Tensor) -> bool:
         return tensor.is_cpu
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, SEQUENCES) and (len(value) <= _SHORT or isinstance(value[0], Tensor)):
+            found += tensors_in(value)
+    return found
 
 
 def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -75,7 +77,7 @@ class Call(NamedTuple):
         return [*enumerate(self.args), *self.kwargs.items()]
 
     def operands(self) -> list[tuple[Slot, Tensor]]:
-        return [(slot, tensor) for slot, value in self.arguments() for tensor in tensors_in(value)]
+        return [(slot, tensor) for slot, value in self.arguments() for tensor in tensors_in([value])]
 
     def generator(self) -> Generator | None:
         return next((value for _, value in self.arguments() if type(value) is Generator), None)
