@@ -34,7 +34,8 @@ def chain(kernel, arguments):
     [
         ("model.encoder.requires_grad_(False)", 0, "frozen at In ["),
         (
-            "layer = model.encoder; del model.encoder; vars(model)['encoder'] = layer; opt = torch.optim.SGD(model.parameters())",
+            "layer = model.encoder; del model.encoder; vars(model)['encoder'] = layer\n"
+            "opt = torch.optim.SGD(model.parameters())",
             2,
             "missing from `model.parameters()`",
         ),

@@ -109,9 +109,13 @@ def _misplaced(evidence: Evidence, error: Raised, met: list[Operand]) -> Diagnos
     else:
         fix = operands.conversion(culprit, f'.to("{target.trait}")')
         made = _made(evidence, culprit, stray.trait) if culprit else None
-        location = made.location if made else None if culprit else evidence.error_location
+        is_data = culprit is None or (culprit.parent is not None and not stray.is_weight)  # moved where it is used
+        location = made.location if made else evidence.error_location if is_data else None
+        used = [text for frame in error.user_frames[-1:] for text, each in frame.operands.items() if each is culprit]
         if made and isinstance(made.node, ast.Call):
             fix = f'write `{made.text}.to("{target.trait}")`'
+        elif is_data and used and not made:
+            fix = f'write `{used[0]}.to("{target.trait}")`'
         if culprit and "%torch_move" in error.message:  # under the device mode
             fix = f"%torch_move {target.trait} {[*culprit.lineage()][-1].name}"
         detail = f"They meet at {evidence.error_location}." if evidence.error_location not in (None, location) else ""
@@ -133,6 +137,8 @@ def _made(evidence: Evidence, culprit: Thing, device: str) -> Site | None:
     value = evidence.value_of(culprit)
     if value is None or not value.bindings:
         return None
+    if (binding := value.bindings[0]).site.location == evidence.error_location and binding.previous:
+        value = binding.previous if binding.previous.bindings else value  # `h = cell(x, h)` failed on the first `h`
     from_loop = any(each.kind is Kind.EACH for each in value.ancestry())
     if not (from_loop or isinstance(culprit, Module)):
         made = operands.origin(

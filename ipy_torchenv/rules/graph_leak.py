@@ -66,8 +66,7 @@ def _hoards(evidence: Evidence, trained_on: set[Value]) -> Iterator[Diagnosis]:
             Site(unit, node)
             for unit in evidence.flow.units
             for node in ast.walk(unit.tree)
-            if isinstance(node, ast.Call)
-            and re.search(rf"\b{re.escape(name)}(\[.*\])?\.append$", ast.unparse(node.func))
+            if _adds_to(name, node)
         ]
         is_spent = all(graph.freed for graph in graphs)
         yield Diagnosis(
@@ -81,6 +80,13 @@ def _hoards(evidence: Evidence, trained_on: set[Value]) -> Iterator[Diagnosis]:
             about=[holder],
             causes=[*holder.lineage()],
         )
+
+
+def _adds_to(name: str, node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(holder, "append")) | ast.Assign([ast.Subscript(holder)]):
+            return re.search(rf"\b{re.escape(name)}(\[.*\])?$", ast.unparse(holder)) is not None
+    return False
 
 
 def _collected(evidence: Evidence) -> Iterator[tuple[str, Value, Value, Site, Context]]:

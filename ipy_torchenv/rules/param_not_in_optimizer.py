@@ -65,7 +65,8 @@ def _left_out(evidence: Evidence, training: Training, bits: int) -> Diagnosis | 
     they = agree(len(victims), "it", "them")
     given = ", ".join(f"*{each.name}.parameters()" if isinstance(each, Module) else each.name for each in victims[:3])
     optimizer = training.optimizer.name if training.optimizer else ""
-    made = training.made.bindings[0].site if training.made.bindings else training.made.site
+    is_call = training.made.kind is Kind.OP
+    made = training.made.bindings[0].site if training.made.bindings and not is_call else training.made.site
     return Diagnosis(
         "warning" if since else "hint",
         [*names(victims)[:4], optimizer],

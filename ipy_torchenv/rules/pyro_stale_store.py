@@ -69,7 +69,8 @@ def _old_shapes(evidence: Evidence) -> Iterator[Diagnosis]:
             [*dict.fromkeys([owner, *stale])],
             f'Pyro\'s store still holds "{key}" with shape {list(tensor.shape or ())} from an earlier run',
             _FIX,
-            detail="If the data or the model has changed its size since, that is what fails to fit.",
+            next((site.location for site, _ in reversed(_calls(evidence, "param", key))), None),
+            "If the data or the model has changed its size since, that is what fails to fit.",
             about=stale.values(),
             causes=[error],
         )

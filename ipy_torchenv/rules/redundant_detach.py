@@ -8,6 +8,7 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Tensor
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
+from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.lost_gradients import lost_gradients
 
@@ -31,7 +32,7 @@ with torch.no_grad():
 """
 
 _PASSES_ON = vocabulary.VIEWS | vocabulary.words("cpu clone float")
-_EXPORTS = vocabulary.TO_PYTHON | vocabulary.VIEWS | vocabulary.words("cpu clone copy_ to requires_grad_ set_data")
+_EXPORTS = vocabulary.TO_PYTHON | vocabulary.words("cpu clone copy_ to requires_grad_ set_data")
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -46,7 +47,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     lines = set()
     harmful = {lost.cut.site for lost in lost_gradients(evidence)}
     for site, calls in by_site.items():
-        reasons = [_why_idle(call, users.get(call, [])) for call in calls]
+        reasons = [_why_idle(call, _users_behind_views(call, users)) for call in calls]
         if (
             all(reasons)
             and evidence.is_current(calls[-1])
@@ -69,6 +70,11 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
                 site.location,
                 about=[receiver.thing, calls[-1].thing],
             )
+
+
+def _users_behind_views(call: Value, users: dict[Value, list[Value]]) -> list[Value]:
+    found = breadth_first(call, lambda each: users.get(each, []) if each is call or each.op in vocabulary.VIEWS else [])
+    return [each for each in found if each is not call and each.op not in vocabulary.VIEWS]
 
 
 def _why_idle(call: Value, users: list[Value]) -> str:
