@@ -68,9 +68,11 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _snapshots(evidence: Evidence) -> Iterator[_Kept]:
+    last_run = {each.name: each.context.run for each in evidence.flow.bindings if not each.context.function}
     for binding in evidence.flow.bindings:
         value, node = binding.value, binding.site.node
-        if binding.by_loop or not isinstance(node, ast.Assign):
+        is_replaced = not binding.context.function and last_run[binding.name] > binding.context.run
+        if binding.by_loop or is_replaced or not isinstance(node, ast.Assign):
             continue
         alias = _alias_in(value)
         if alias and binding.holder and binding.step.startswith("[?") and _is_keyed_by_loop(binding):

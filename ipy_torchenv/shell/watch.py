@@ -115,15 +115,10 @@ class Watch:
         records.forget()  # unless this cell is being recorded too
         if len(stepped) <= MOST_LOOKS and self._instead is None:
             found = first_step.oddities(optimizer, list(self._session.variables().values()))
-            is_scaled = hasattr(optimizer, "found_inf")
-            self._speak_of(
-                found
-                | (
-                    {("nan", id(optimizer))}
-                    if not is_scaled and first_step.has_nan(optimizer, has_stepped=False)
-                    else set()
-                )
-            )
+            is_scaled = hasattr(optimizer, "found_inf")  # and so skips the gradients that have overflowed
+            if not is_scaled and first_step.has_nan(optimizer, has_stepped=False):
+                found.add(("nan", id(optimizer)))
+            self._speak_of(found)
 
     def _speak_of(self, oddities: set[Hashable]) -> None:
         if oddities <= self._looked_into:
