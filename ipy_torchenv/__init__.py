@@ -17,11 +17,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from ipy_torchenv.api.checking_backward import gradcheck
     from ipy_torchenv.api.devices import memory, move, set_device
+    from ipy_torchenv.api.gradients import capture_grads, grads
     from ipy_torchenv.api.inline_panel import torch_panel
     from ipy_torchenv.api.inspection import check, explain, params, why_grad
+    from ipy_torchenv.api.pictures import Picture, graph
     from ipy_torchenv.api.records import recording
-    from ipy_torchenv.api.results import Chain, Environment, Explanation, Memory, Move, Placement, Report
+    from ipy_torchenv.api.results import (
+        Chain,
+        Environment,
+        Explanation,
+        Gradcheck,
+        Gradients,
+        Memory,
+        Move,
+        Placement,
+        Report,
+    )
     from ipy_torchenv.api.settings import env, nograd, reset_env, set_env, using
     from ipy_torchenv.core.errors import CheckFailed, TorchEnvError
     from ipy_torchenv.core.findings import Finding, Location
@@ -34,15 +47,22 @@ __all__ = [
     "Environment",
     "Explanation",
     "Finding",
+    "Gradcheck",
+    "Gradients",
     "Location",
     "Memory",
     "Move",
+    "Picture",
     "Placement",
     "Report",
     "TorchEnvError",
+    "capture_grads",
     "check",
     "env",
     "explain",
+    "gradcheck",
+    "grads",
+    "graph",
     "memory",
     "move",
     "nograd",
@@ -59,6 +79,7 @@ __all__ = [
 _PUBLIC_MODULES = (
     *("core.errors", "core.findings", "api.results"),
     *("api.settings", "api.devices", "api.inspection", "api.records", "api.inline_panel"),
+    *("api.gradients", "api.checking_backward", "api.pictures"),
 )
 
 

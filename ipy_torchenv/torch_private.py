@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._device import _device_constructors
 
@@ -38,6 +39,8 @@ _SPARSE_PARTS = {
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
 }
+_storage_address: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_address"]
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _BREAK_TAKES_REASON = torch.__version__ >= "2.8"
 
 
@@ -171,6 +174,32 @@ def storage_of(tensor: torch.Tensor) -> tuple[int, int] | None:
         return None
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    """As `storage_key`, without making an object of the storage. 0 if there is none."""
+    try:
+        return _storage_address(tensor)
+    except RuntimeError:
+        return 0
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This process's shard of a DTensor, whose own ops may wait for the others; or the tensor itself."""
+    is_sharded = type(tensor).__module__.startswith("torch.distributed.")
+    return getattr(tensor, "_local_tensor", tensor) if is_sharded else tensor
+
+
+def no_autocast() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return guard
+
+
+def flattened(values: list[Any], names: list[str]) -> tuple[list[str], list[Any], Callable[[list[Any]], Any]]:
+    """The items of nested containers with their names, and the way to put others in their place."""
+    pairs, shape = pytree.tree_flatten_with_path(values)
+    named = [path[0].get(names) + pytree.keystr(path[1:]) for path, _ in pairs]
+    return named, [leaf for _, leaf in pairs], lambda leaves: pytree.tree_unflatten(leaves, shape)
+
+
 def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     """A module's parameters, buffers and children from its `__dict__`, or None before `Module.__init__`."""
     if (traced := attributes.get("_actual_script_module")) is not None:
@@ -193,12 +222,29 @@ def can_read_saved_tensors() -> bool:
 
 
 def saved_slots(node_type: type) -> tuple[str, ...]:
-    return tuple(name.removeprefix(RAW_PREFIX) for name in dir(node_type) if name.startswith(RAW_PREFIX))
+    return tuple(name for name in dir(node_type) if name.startswith(RAW_PREFIX))
+
+
+def plainly_saved(node: Any, slots: tuple[str, ...]) -> list[torch.Tensor] | None:
+    """The usual case, quickly: the tensors that a node holds, all intact. None if it takes a closer look."""
+    held = []
+    try:
+        for slot in slots:
+            raw = getattr(node, slot)
+            if (data := raw.data) is not None:
+                if type(data) not in _PLAIN_TENSORS:
+                    return None
+                if data._version and raw.unpack_hook is None:
+                    getattr(node, slot.removeprefix("_raw"))
+                held.append(data)
+    except (RuntimeError, AttributeError):  # overwritten, or a list
+        return None
+    return held
 
 
 def raw_saved(node: Any, slot: str) -> Iterator[tuple[Any, bool]]:
     """Each value in a slot and whether a hook packed it. Runs no hook; raises for a freed list."""
-    raw = getattr(node, RAW_PREFIX + slot)
+    raw = getattr(node, slot)
     for saved in raw if type(raw) is tuple else (raw,):
         if saved is not None:
             yield saved.data, saved.unpack_hook is not None
@@ -208,14 +254,30 @@ def unpack_saved(node: Any, slot: str) -> None:
     """Raises what backward would raise for this slot. Only for slots without hooks."""
     function = custom_function(node)
     if function is None:
-        getattr(node, "_saved_" + slot)
+        getattr(node, slot.removeprefix("_raw"))
     elif not getattr(function, "clear_saved_tensors_on_access", False):
         node.saved_tensors  # noqa: B018
 
 
 def custom_function(node: Any) -> Any:
     """The `torch.autograd.Function` behind a node, or None for a built-in op."""
-    return getattr(type(node), "_forward_cls", None)
+    return custom_function_of(type(node))
+
+
+def custom_function_of(node_type: type) -> Any:
+    return getattr(node_type, "_forward_cls", None)
+
+
+def moments(nodes: list[Any]) -> list[int]:
+    """When each was made, as a count of the ops of its thread."""
+    return [node._sequence_nr() for node in nodes]
+
+
+def output_shape(node: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, node._input_metadata[0].shape))
+    except (AttributeError, RuntimeError, IndexError):  # nested, or a custom function on an older torch
+        return None
 
 
 def edge_device(node: Any, number: int) -> torch.device | None:

@@ -219,13 +219,13 @@ def test_a_deep_graph_survives_an_interrupted_check_backward_and_exit():
             return tip
         def interrupt(frame, event, argument):
             global visits
-            visits += event == "call" and frame.f_code.co_name == "_children"
+            visits += event == "c_call" and argument is iter and frame.f_code.co_name == "_walk"
             if visits == 90_000:
                 raise KeyboardInterrupt
         leaf, visits = torch.ones(1, requires_grad=True), 0
         loss = deep()
         try:
-            sys.settrace(interrupt)
+            sys.setprofile(interrupt)
             ipy_torchenv.check(loss)
         except KeyboardInterrupt:
             print("interrupted")

@@ -50,8 +50,8 @@ def test_saved_tensors_can_be_read_raw():
     x = torch.ones(1, requires_grad=True)
     node = x.sin().grad_fn
     assert torch_private.can_read_saved_tensors()
-    assert torch_private.saved_slots(type(node)) == ("self",)
-    ((saved, hooked),) = torch_private.raw_saved(node, "self")
+    assert torch_private.saved_slots(type(node)) == ("_raw_saved_self",)
+    ((saved, hooked),) = torch_private.raw_saved(node, "_raw_saved_self")
     assert (saved.data_ptr(), hooked) == (x.data_ptr(), False)
 
 

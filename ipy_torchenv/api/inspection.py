@@ -19,7 +19,8 @@ from ipy_torchenv.state import torch_import
 
 if TYPE_CHECKING:
     from ipy_torchenv.api.notebook import Notebook
-    from ipy_torchenv.core.findings import Finding
+    from ipy_torchenv.core.findings import Finding, Location
+    from ipy_torchenv.core.trace import Drawing
     from ipy_torchenv.rules.common.evidence import Evidence
 
 
@@ -69,7 +70,7 @@ def check_named(
         return Report()
     from ipy_torchenv.rules import reporting
 
-    report = Report(**vars(reporting.report(_evidence(asked, caller, quick=unasked), set(ignored))))
+    report = Report(**vars(reporting.report(gather(asked, caller, quick=unasked), set(ignored))))
     if notebook.current and not unasked:
         notebook.current.note_check(report)
     return report
@@ -81,7 +82,7 @@ def why_grad_named(asked: Mapping[str, object], name: str, loss: str | None, cal
     from ipy_torchenv.rules import reporting
     from ipy_torchenv.rules.why_grad import chain
 
-    evidence = _evidence(asked, caller)
+    evidence = gather(asked, caller)
     links, failing = chain(evidence, name, loss)
     return Chain(name, links.loss, links.links, reporting.concerning(evidence, failing)[:2] if links.broken else ())
 
@@ -97,7 +98,16 @@ def about_the_error(error: BaseException, ignored: Iterable[str]) -> tuple[list[
     return list(report.explaining), report.notes
 
 
-def _evidence(asked: Mapping[str, object], caller: FrameType | None, *, quick: bool = False) -> Evidence:
+def where_made(asked: Mapping[str, object], caller: FrameType | None) -> Location | None:
+    """The line that computed the one tensor in `asked`."""
+    evidence = gather(asked, caller)
+    value = evidence.value_of(*evidence.facts.asked.values())
+    return value.bindings[0].site.location if value and value.bindings else None
+
+
+def gather(
+    asked: Mapping[str, object], caller: FrameType | None, *, quick: bool = False, drawing: Drawing | None = None
+) -> Evidence:
     from ipy_torchenv.probe.survey import survey
     from ipy_torchenv.rules.common.evidence import Evidence
     from ipy_torchenv.source.linking import link
@@ -106,7 +116,9 @@ def _evidence(asked: Mapping[str, object], caller: FrameType | None, *, quick: b
     current = notebook.current
     outputs = current.caches.outputs() if current and not quick else {}
     variables, incidental = namespace.variables(caller), flow.loop_variables()
-    facts = survey(variables, asked, incidental=incidental, error=error, outputs=outputs, graphs=True, quick=quick)
+    facts = survey(
+        variables, asked, incidental=incidental, error=error, outputs=outputs, graphs=True, quick=quick, drawing=drawing
+    )
     _require_torch_objects(asked, facts)
     link(flow, facts)
     evidence = Evidence(facts, flow, seen_to_step=current.stepped_optimizers() if current else ())

@@ -7,10 +7,12 @@ from typing import Any
 from ipy_torchenv.core.chain import ChainData
 from ipy_torchenv.core.environment import EnvironmentData
 from ipy_torchenv.core.findings import ExplanationData, ReportData
+from ipy_torchenv.core.gradcheck import GradcheckData
+from ipy_torchenv.core.gradients import GradientsData
 from ipy_torchenv.core.memory import MemoryData
 from ipy_torchenv.core.moves import MoveData
 from ipy_torchenv.core.placement import PlacementData
-from ipy_torchenv.render import chain, environment, explanation, memory, move, placement, report
+from ipy_torchenv.render import chain, environment, explanation, gradcheck, gradients, memory, move, placement, report
 
 
 class _Shown:
@@ -44,6 +46,20 @@ class Chain(_Shown, ChainData):
 
     __repr__ = chain.text
     _repr_html_ = chain.html
+
+
+class Gradients(_Shown, GradientsData):
+    """The figures of each layer in `rows`, and the gradients themselves by name, by position or by unpacking."""
+
+    __repr__ = gradients.text
+    _repr_html_ = gradients.html
+
+
+class Gradcheck(_Shown, GradcheckData):
+    """How a backward compares with finite differences. `ok` is True if it has passed."""
+
+    __repr__ = gradcheck.text
+    _repr_html_ = gradcheck.html
 
 
 class Placement(_Shown, PlacementData):

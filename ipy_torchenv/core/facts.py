@@ -6,9 +6,12 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ipy_torchenv.core.walking import breadth_first
+
+if TYPE_CHECKING:
+    from ipy_torchenv.core.trace import Trace
 
 Kind = TypeVar("Kind", bound="Thing")
 
@@ -191,6 +194,7 @@ class Facts:
     plain_default_device: str = ""  # set by `torch.set_default_device` or `--plain`
     start_method: str = ""  # of new processes, unless a loader says otherwise
     skipped: list[str] = field(default_factory=list)
+    trace: Trace | None = None  # of what is to be drawn
 
     def of(self, kind: type[Kind]) -> list[Kind]:
         return [thing for thing in self.things if isinstance(thing, kind) and thing.name]

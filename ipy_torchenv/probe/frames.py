@@ -40,6 +40,11 @@ def _place(file: str, line: int, function: str) -> Code:
     return Code(file, _texts[file][1], line, function)
 
 
+def users_locals() -> dict[str, object]:
+    """The variables of the user's functions that are running. An inner one's come first."""
+    return {name: value for frame in reversed([*_users(sys._getframe(1))]) for name, value in _locals(frame).items()}
+
+
 def first_named(tensor: torch.Tensor | None, innermost: FrameType | None) -> tuple[str, Code | None]:
     """The outermost line that has a name for the tensor: `model(batch)` rather than `self.fc(x)`."""
     for frame in reversed(list(_users(innermost))) if tensor is not None else ():

@@ -27,8 +27,7 @@ def held(node: Any, slots: tuple[str, ...]) -> Iterator[torch.Tensor]:
         yield from (value for value, _ in values if issubclass(type(value), torch.Tensor))
 
 
-def examine(node: Any, slots: tuple[str, ...], *, known_freed: bool) -> Saved:
-    """Asking torch about a freed slot costs an exception, so `known_freed` leaves empty slots alone."""
+def examine(node: Any, slots: tuple[str, ...]) -> Saved:
     freed, overwritten = False, None
     for slot in slots:
         present: list[torch.Tensor] = []
@@ -37,7 +36,7 @@ def examine(node: Any, slots: tuple[str, ...], *, known_freed: bool) -> Saved:
             if any(packed for _, packed in values):
                 continue  # packed by a hook, as under checkpointing; it counts as intact
             present = [value for value, _ in values if value is not None]
-            if present or not (known_freed or freed):
+            if present or not freed:
                 torch_private.unpack_saved(node, slot)
         except RuntimeError as error:
             if "inplace operation" in str(error):

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import multiprocessing
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Facts, Tensor, Thing
+from ipy_torchenv.core.trace import Drawing
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.probe import error as errors
 from ipy_torchenv.probe import values
 from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
 from ipy_torchenv.probe.objects import AFTER_EACH_CELL, ON_REQUEST, Scanner, pyro_parameters
+from ipy_torchenv.probe.trace import trace
 
 
 def survey(
@@ -25,10 +29,11 @@ def survey(
     outputs: Mapping[str, object] | None = None,
     graphs: bool = False,
     quick: bool = False,
+    drawing: Drawing | None = None,
 ) -> Facts:
     """`incidental` variables, such as those of loops, name an object only if nothing else does."""
     scanner = Scanner(AFTER_EACH_CELL if quick else ON_REQUEST)
-    with torch_private.no_torch_function():
+    with torch_private.no_torch_function(), _without_collections():
         facts = Facts({}, scanner.scan(asked), [], scanner.leaves)
         facts.variables = scanner.scan(variables)
         name_variables(facts.variables, incidental)
@@ -43,7 +48,7 @@ def survey(
             for frame in [*facts.error.user_frames, *facts.error.frames]:
                 name_all(frame.variables | frame.operands, local=True)
         if graphs:
-            _add_graphs(scanner, facts)
+            _add_graphs(scanner, facts, drawing)
             values.add_to(scanner)
             facts.outputs = _cached(outputs or {})
             facts.kept_errors = _cached(errors.kept_errors(variables))
@@ -63,12 +68,32 @@ def _cached(outputs: Mapping[str, object]) -> dict[str, Thing]:
     return roots
 
 
-def _add_graphs(scanner: Scanner, facts: Facts) -> None:
+def _add_graphs(scanner: Scanner, facts: Facts, drawing: Drawing | None) -> None:
     walker = GraphWalker(scanner)
-    asked = set(facts.asked.values())
+    first = [each for each in facts.asked.values() if isinstance(each, Tensor)]
+    if drawing:
+        drawn = (facts.asked[name] for name in drawing.roots if name in facts.asked)
+        first = list(dict.fromkeys(each for thing in drawn for each in thing.contents(Tensor)))
+    for root in first:
+        root.graph = walker.graph_of(scanner.found[root.identity][0], measure=not drawing, note_saved=True)
+    if drawing:
+        wrt = [facts.asked[name] for name in drawing.wrt if name in facts.asked]
+        facts.trace = trace(walker, scanner, first, wrt if drawing.wrt else None)
     for value, fact in list(scanner.found.values()):
-        if isinstance(fact, Tensor) and not fact.is_leaf:
-            fact.graph = walker.graph_of(value, measure=fact in asked)
+        if isinstance(fact, Tensor) and not fact.is_leaf and fact.graph is None:
+            fact.graph = walker.graph_of(value)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A big graph makes enough objects to set off several passes over all of torch's, which find nothing."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def limits_met(scanner: Scanner) -> list[str]:

@@ -63,7 +63,10 @@ def _hoards(evidence: Evidence, trained_on: set[Value]) -> Iterator[Diagnosis]:
             continue
         name = re.sub(r"\[.*", "", holder.name).rpartition(".")[2]
         sites = [
-            Site(unit, node) for unit in evidence.flow.units for node in ast.walk(unit.tree) if _adds_to(name, node)
+            Site(unit, node)
+            for unit in evidence.flow.units
+            for node in ast.walk(unit.tree)
+            if isinstance(node, ast.Call | ast.Assign) and _adds_to(name, node)
         ]
         is_spent = all(graph.freed for graph in graphs)
         yield Diagnosis(

@@ -20,7 +20,7 @@ def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
     skipped = [*facts.skipped, *evidence.flow.skipped]
     claimed: set[object] = set()
     diagnoses = [(rule, found) for rule, found in _diagnoses(evidence, claimed, skipped) if rule not in ignored]
-    scope = _scope(evidence) if facts.asked else None
+    scope = scope_of(evidence) if facts.asked else None
     shown = [(rule, found) for rule, found in diagnoses if scope is None or not scope.isdisjoint(found.about)]
     if elsewhere := len(diagnoses) - len(shown):
         skipped.append(f"{count(elsewhere, 'finding')} about other objects, which a check without arguments shows")
@@ -37,6 +37,14 @@ def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
         tuple(dict.fromkeys(_finding(rule, found) for rule, found in shown if facts.error in found.causes)),
         tuple(error_notes.about(evidence)) if unexplained else (),
     )
+
+
+def in_scope(evidence: Evidence) -> tuple[list[Finding], list[str]]:
+    """The findings about what was asked, and what was skipped in looking for them."""
+    skipped, scope = [*evidence.facts.skipped], scope_of(evidence)
+    diagnoses = [pair for pair in _diagnoses(evidence, set(), skipped) if not scope.isdisjoint(pair[1].about)]
+    findings = dict.fromkeys(_finding(rule, found) for rule, found in diagnoses)
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)), skipped
 
 
 def concerning(evidence: Evidence, tensors: Iterable[Tensor]) -> tuple[Finding, ...]:
@@ -69,7 +77,7 @@ def _finding(rule: str, found: Diagnosis) -> Finding:
     return Finding(rule, found.severity, subjects, found.message, found.fix, found.location, found.detail)
 
 
-def _scope(evidence: Evidence) -> set[Any]:
+def scope_of(evidence: Evidence) -> set[Any]:
     """What was asked about, all that it holds, and for a tensor all that it was computed from."""
     facts = evidence.facts
     scope: set[Thing] = {inner for thing in facts.asked.values() for inner in thing.within()}

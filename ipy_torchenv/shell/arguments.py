@@ -74,6 +74,14 @@ def parse(magic: str, line: str, variables: Container[str] = ()) -> tuple[Namesp
     return _parsers[magic].parse_args(given), " ".join(rest)
 
 
+def only(options: Namespace, name: str) -> str:
+    """The value of an option that may be given once; empty if it is not."""
+    first, *others = getattr(options, name) or [""]
+    if others:
+        raise TorchEnvError(f"`--{name}` can be given only once")
+    return str(first)
+
+
 def first_word(text: str) -> tuple[str, str]:
     word, *rest = list(_words(text)) or [""]
     return word, " ".join(rest)

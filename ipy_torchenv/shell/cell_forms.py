@@ -12,7 +12,8 @@ from IPython.core.inputtransformer2 import cell_magic, leading_indent
 
 from ipy_torchenv.core.cells import REST_OF_CELL
 
-_OPENING = re.compile(r"%%(nograd|torch_device|torch_env|check_graph)(?:[ \t]+(.*?))?\s*")
+_OPENING = re.compile(r"%%(nograd|torch_device|torch_env|check_graph|show_grads)(?:[ \t]+(.*?))?\s*")
+_REPORTING = ("check_graph", "show_grads")
 _NEEDS_THE_RESULT = re.compile(r"\s(--strict|-q?oq?)(\s|$)")  # after the cell has ended, it can neither fail nor return
 
 
@@ -22,7 +23,7 @@ class Unwrapper:
     def __call__(self, lines: list[str]) -> list[str]:
         opening = _OPENING.fullmatch(lines[0]) if lines else None
         start = next((index for index in range(1, len(lines)) if lines[index].strip()), None)
-        if opening is None or start is None or (opening[1] == "check_graph" and _NEEDS_THE_RESULT.search(lines[0])):
+        if opening is None or start is None or (opening[1] in _REPORTING and _NEEDS_THE_RESULT.search(lines[0])):
             return lines
         call = f"get_ipython().run_cell_magic({opening[1]!r}, {opening[2] or ''!r}, {REST_OF_CELL!r})\n"
         return [call, *lines[1:start], *cell_magic(self(leading_indent(lines[start:])))]

@@ -16,6 +16,7 @@ from ipy_torchenv.shell.arguments import OPTIONS
 from ipy_torchenv.state import torch_import
 
 _MAGIC = re.compile(r"(?:^\s*|=\s*)%{1,2}(\w+)\s(.*)")
+_TAKING_EXPRESSIONS = ("check_graph", "gradcheck", "show_grads", "show_graph", "torch_move", "torch_params", "why_grad")
 
 
 def _matches(context: CompletionContext) -> Any:
@@ -45,9 +46,11 @@ def _vocabulary(magic: str, arguments: str, fragment: str) -> Sequence[str]:
         from ipy_torchenv.rules import RULES
 
         return sorted(RULES)
+    if re.search(r"--save[\s=]+\S*$", arguments):
+        return []  # IPython completes file names
     if magic == "torch_move" and not re.search(r"(^|\s)[^-\s]\S*\s", arguments) and not fragment.startswith("$"):
         return [name for name in _values("device") if name != "meta"]
-    if magic in ("check_graph", "torch_params", "torch_move", "why_grad") or fragment.startswith("$"):
+    if magic in _TAKING_EXPRESSIONS or fragment.startswith("$"):
         # IPython completes `model.` after a magic, but not `mod`.
         names = notebook.current.variables() if notebook.current and fragment else {}
         return ["$" * fragment.startswith("$") + name for name in sorted(names)]

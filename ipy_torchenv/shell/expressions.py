@@ -6,10 +6,13 @@ import ast
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ipy_torchenv.core.errors import TorchEnvError, nearest
 from ipy_torchenv.core.keys import KEYS
+
+if TYPE_CHECKING:
+    from ipy_torchenv.core.gradcheck import Call
 
 _SUBSTITUTION = re.compile(r"\$?\{([^{}]+)\}|\$([^\W\d][\w.]*(?:\[[^\]]*\])*)")
 
@@ -47,6 +50,33 @@ def evaluate(text: str, variables: Mapping[str, Any]) -> object:
 
 def evaluate_all(text: str, variables: Mapping[str, Any]) -> dict[str, object]:
     return {source: evaluate(source, variables) for source in dict.fromkeys(split(text))}
+
+
+def call(text: str, variables: Mapping[str, Any]) -> Call:
+    """Evaluates the function and the arguments of a call, and does not make it."""
+    from ipy_torchenv.core.gradcheck import Call
+
+    node = ast.parse(f"({text})", mode="eval").body if len(split(text)) == 1 else None
+    if not isinstance(node, ast.Call):
+        raise TorchEnvError("give one call, as in `%gradcheck MyFn.apply(a, b)`")
+    name = ast.unparse(node.func)
+    function = evaluate(name, variables)
+    arguments: list[tuple[str, Any]] = []
+    keywords: dict[str, tuple[str, Any]] = {}
+    for each in node.args:
+        source = ast.unparse(each.value if isinstance(each, ast.Starred) else each)
+        value: Any = evaluate(source, variables)
+        starred = isinstance(each, ast.Starred)
+        arguments += (
+            [(f"{source}[{place}]", item) for place, item in enumerate(value)] if starred else [(source, value)]
+        )
+    for keyword in node.keywords:
+        value = evaluate(source := ast.unparse(keyword.value), variables)
+        keywords |= {keyword.arg: (source, value)} if keyword.arg else {key: (key, item) for key, item in value.items()}
+    names = [source for source, _ in (*arguments, *keywords.values())]
+    return Call(
+        name, function, [value for _, value in arguments], {key: each[1] for key, each in keywords.items()}, names
+    )
 
 
 def device(words: str, variables: Mapping[str, Any]) -> str:

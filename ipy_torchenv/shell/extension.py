@@ -10,6 +10,7 @@ from ipy_torchenv.shell import completion
 from ipy_torchenv.shell.cell_forms import Unwrapper
 from ipy_torchenv.shell.copy_notice import CopyNotice
 from ipy_torchenv.shell.device_magics import DeviceMagics
+from ipy_torchenv.shell.gradient_magics import GradientMagics
 from ipy_torchenv.shell.inspection_magics import InspectionMagics
 from ipy_torchenv.shell.panel_magics import PanelMagics
 from ipy_torchenv.shell.session import Session
@@ -29,7 +30,7 @@ def load(shell: Any) -> None:
     settings = TorchWatch(shell, session)
     assert settings.watch is not None
     session.observers.append(settings.watch)
-    looking = InspectionMagics(shell, session, settings.watch), PanelMagics(shell)
+    looking = InspectionMagics(shell, session, settings.watch), GradientMagics(shell, session), PanelMagics(shell)
     for magics in (StateMagics(shell, session), DeviceMagics(shell), *looking, settings):
         _register(shell.magics_manager, magics)
     registry.insert(shell.input_transformers_cleanup, Unwrapper())

@@ -16,7 +16,9 @@ _RUN_THEIR_CODE = ("time", "capture", "prun")
 
 
 def follow(machine: Machine, node: ast.Call, name: str, line: str, body: str | None) -> None:
-    runs_its_code = name in _RUN_THEIR_CODE or (name == "check_graph" and body not in (None, REST_OF_CELL))
+    runs_its_code = name in _RUN_THEIR_CODE or (
+        name in ("check_graph", "show_grads") and body not in (None, REST_OF_CELL)
+    )
     line = line if runs_its_code else line.partition("#")[0]
     if name in ("nograd", "torch_env"):
         enabled = _grad_enabled(name, line.lower())

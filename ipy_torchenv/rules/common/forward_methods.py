@@ -12,15 +12,24 @@ from ipy_torchenv.rules.common.evidence import Evidence
 _FILLING = ("weight", "load_state_dict", "parameters", "requires_grad_")
 
 
-def forward_methods(evidence: Evidence) -> Iterator[tuple[Module, Unit, ast.FunctionDef]]:
+def forward_methods(evidence: Evidence) -> list[tuple[Module, Unit, ast.FunctionDef]]:
     """The source of each class's `forward`, with the first module of that class."""
+    return evidence.once(_all_forward_methods)
+
+
+def _all_forward_methods(evidence: Evidence) -> list[tuple[Module, Unit, ast.FunctionDef]]:
+    found = []
+    functions: dict[Unit, list[ast.FunctionDef]] = {}
     modules = [module for module in evidence.facts.of(Module) if "forward" in module.methods]
     for code, module in {module.methods["forward"]: module for module in reversed(modules)}.items():
         if (unit := evidence.flow.unit_of(code)) is None:
             continue
-        for method in (node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef)):
+        if unit not in functions:
+            functions[unit] = [node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef)]
+        for method in functions[unit]:
             if code.line in [method.lineno, *(decorator.lineno for decorator in method.decorator_list)]:
-                yield module, unit, method
+                found.append((module, unit, method))
+    return found
 
 
 def built_in_forward(evidence: Evidence, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Module, Site, str]]:

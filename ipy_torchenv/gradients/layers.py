@@ -1,0 +1,73 @@
+"""Finds the live tensors whose gradients were asked for, layer by layer."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing
+from ipy_torchenv.probe.naming import name_all, name_variables
+from ipy_torchenv.probe.objects import ON_REQUEST, Scanner, pyro_parameters
+from ipy_torchenv.probe.survey import limits_met
+
+
+class Layer(NamedTuple):
+    """A module's own parameters, or one tensor."""
+
+    path: tuple[str, ...]  # the names of what holds it, outermost first, and its own
+    tensors: dict[str, torch.Tensor]
+
+    @property
+    def name(self) -> str:
+        return self.path[-1]
+
+
+class Found(NamedTuple):
+    layers: list[Layer]
+    empty: list[str]  # the expressions that hold no tensor
+    objects: list[object]  # all that was seen on the way
+    skipped: list[str]
+
+
+def find(asked: Mapping[str, object], variables: Mapping[str, object], incidental: Container[str] = ()) -> Found:
+    """With nothing asked, those of all models, and the loose tensors that learn."""
+    scanner = Scanner(ON_REQUEST)
+    with torch_private.no_torch_function():
+        roots, known = scanner.scan(asked), scanner.scan(variables)
+        name_all(roots)
+        name_variables(known, incidental)
+        name_all(scanner.scan(pyro_parameters()))
+    facts = Facts(known, roots, [thing for _, thing in scanner.found.values()], scanner.leaves)
+    starts = list(roots.values()) if asked else [*facts.models, *(leaf for leaf in facts.leaves if leaf.name)]
+    seen: set[Thing] = set()
+    layers = [
+        Layer(path, {each.name or path[-1]: scanner.found[each.identity][0] for each in own})
+        for start in starts
+        for path, own in _layers_in(start, seen)
+    ]
+    empty = [name for name in asked if name not in roots or not any(_layers_in(roots[name], set()))]
+    return Found(layers, empty, [value for value, _ in scanner.found.values()], limits_met(scanner))
+
+
+def _layers_in(start: Thing, seen: set[Thing]) -> Iterator[tuple[tuple[str, ...], list[Tensor]]]:
+    """In the order in which they were defined, which is usually that of the forward pass."""
+    pending: list[tuple[Thing, tuple[str, ...], bool]] = [(start, (), False)]
+    while pending:
+        thing, above, in_module = pending.pop()
+        if thing in seen:
+            continue
+        seen.add(thing)
+        path = (*above, thing.name or f"a parameter of shape {list(getattr(thing, 'shape', None) or ())}")
+        if isinstance(thing, Tensor) and (thing.trainable or not in_module):
+            yield path, [thing]
+        elif isinstance(thing, Module) and (own := [each for each in thing.parameters.values() if each not in seen]):
+            seen.update(own)
+            yield path, own
+        pending += [(each, path, in_module or isinstance(thing, Module)) for each in reversed(list(_inside(thing)))]
+
+
+def _inside(thing: Thing) -> Iterable[Thing]:
+    return thing.parameters if isinstance(thing, Optimizer) else thing.members.values()

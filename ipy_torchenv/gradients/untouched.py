@@ -1,0 +1,49 @@
+"""Puts back what a backward pass of ours would otherwise change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.probe import tensors
+
+
+@contextmanager
+def random_state(devices: Iterable[torch.device]) -> Iterator[None]:
+    with ExitStack() as restore:
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in {each for each in devices if each.type != "cpu"}:
+            backend = getattr(torch, device.type, None)
+            if backend is not None and hasattr(backend, "get_rng_state"):
+                restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield
+
+
+@contextmanager
+def gradients_and_statistics(objects: Sequence[Any]) -> Iterator[None]:
+    """`retain_grad()` fills `.grad` in any backward, and a checkpoint runs its batch norms again."""
+    with ExitStack() as restore:
+        with torch_private.no_torch_function():
+            for each in objects:
+                if issubclass(type(each), torch.Tensor):
+                    _set_gradient_aside(each, restore)
+                elif issubclass(type(each), torch.nn.BatchNorm1d.__bases__):
+                    _keep_buffers(each, restore)
+        yield
+
+
+def _set_gradient_aside(tensor: torch.Tensor, restore: ExitStack) -> None:
+    if tensors.read(tensor, "retains_grad") or (tensors.read(tensor, "is_leaf") and tensor.requires_grad):
+        restore.callback(torch_private.TENSOR_BASE.grad.__set__, tensor, tensors.gradient(tensor))
+        tensor.grad = None
+
+
+def _keep_buffers(module: object, restore: ExitStack) -> None:
+    tables = torch_private.module_tables(vars(module))
+    for buffer in tables[1].values() if tables and vars(module).get("training") else ():
+        if type(buffer) is torch.Tensor and not buffer.is_inference():
+            restore.callback(buffer.data.copy_, buffer.clone())  # through `.data`, which leaves its version alone

@@ -1,0 +1,104 @@
+"""Short words for parts, and the lines of a box."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from ipy_torchenv.core.facts import Thing
+from ipy_torchenv.core.picture import Box, Leaf
+from ipy_torchenv.core.wording import count, size
+from ipy_torchenv.render.graph import calls
+from ipy_torchenv.render.graph.parts import Part, pattern
+
+_MOST_KINDS = 4
+_LONGEST_NAME = 64
+
+
+def title(part: Part) -> str:
+    if part.kind == "module":
+        return ranges(part.modules)[0]
+    if part.kind == "steps":
+        return f"step ×{part.times:,}"
+    if part.kind == "stretch":
+        return f"⋮ {part.times:,} more parts"
+    if part.kind == "stack":
+        leaves = ranges(part.leaves)
+        named = ranges(part.modules or _outermost(part)) or (
+            leaves if len(leaves) == 1 and leaves[0] else ["each weight"]
+        )
+        return f"{named[0]} ×{part.times:,}"
+    if calls.is_copy(op := part.ops[0]):
+        return f"copy {calls.copied_from(op)} → {op.device}"
+    return _kinds(part)
+
+
+def contents(part: Part) -> str:
+    """What stands beside the title."""
+    if part.modules:
+        return part.modules[0].type_name
+    inside = [title(each) for each in part.children] if part.kind in ("steps", "stack") else []
+    return ", ".join(inside[:2] + ["…"] * (len(inside) > 2))
+
+
+def ranges(things: Iterable[Thing]) -> list[str]:
+    """`blocks[0]` to `blocks[11]` give `blocks[0…11]`."""
+    groups: dict[str, list[str]] = {}
+    for thing in things:
+        groups.setdefault(pattern(thing.name), []).append(thing.name)
+    return [clipped(_range(names)) for names in groups.values()]
+
+
+def clipped(name: str) -> str:
+    """On one line. The end of a long name says most."""
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+    return shown if len(shown) <= _LONGEST_NAME else f"{shown[:16]}…{shown[17 - _LONGEST_NAME :]}"
+
+
+def shape(sizes: Sequence[int] | None) -> str:
+    return "" if sizes is None else str(list(sizes)) if sizes else "scalar"
+
+
+def leaf_line(leaf: Leaf, *, with_device: bool) -> str:
+    return " ".join(filter(None, [leaf.name, shape(leaf.shape), f"on {leaf.device}" * with_device]))
+
+
+def holding(box: Box) -> str:
+    return f"inside: {', '.join(box.holds)}"
+
+
+def facts(box: Box, *, with_device: bool) -> list[str]:
+    """What is said of a box after its results."""
+    said = [
+        shape(box.shape),
+        count(box.parameters, "parameter") if box.parameters and not box.leaves else "",
+        count(box.ops, "op") if box.ops > 1 else "",
+        f"{size(box.saved_bytes)} saved" if box.saved_bytes else "",
+        "freed" if box.freed else "",
+        " + ".join(box.devices) if with_device else "",
+    ]
+    return list(filter(None, said))
+
+
+def _outermost(part: Part) -> list[Thing]:
+    return [module for child in part.children for module in child.modules or _outermost(child)]
+
+
+def _range(names: list[str]) -> str:
+    pieces = []
+    for place, column in enumerate(zip(*(re.split(r"(\d+)", name) for name in names), strict=True)):
+        numbers = sorted(set(column), key=int) if place % 2 else [column[0]]
+        is_even = len(numbers) < 3 or int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1
+        pieces.append(
+            ",".join(numbers)
+            if len(numbers) < 3
+            else f"{numbers[0]}{'' if is_even else f',{numbers[1]}'}…{numbers[-1]}"
+        )
+    return "".join(pieces)
+
+
+def _kinds(part: Part) -> str:
+    real = [op.kind for op in part.ops if not calls.is_view(op)] or [op.kind for op in part.ops]
+    kinds = list(dict.fromkeys(kind for kind, _ in groupby(real)))
+    return clipped(", ".join(kinds if len(kinds) <= _MOST_KINDS else [*kinds[: _MOST_KINDS - 2], "…", kinds[-1]]))
