@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -155,6 +156,12 @@ def watch_storage(storage: torch.UntypedStorage) -> Any:
 def default_tensor_type_device() -> str:
     """The device type chosen through the legacy `torch.set_default_tensor_type`."""
     return str(getattr(torch._C, "_get_default_device", lambda: "cpu")())
+
+
+def start_lazy_backend() -> None:
+    """`lazy` is a second device with real values that every torch has. Starting it twice raises."""
+    with contextlib.suppress(RuntimeError):
+        importlib.import_module("torch._lazy.ts_backend").init()
 
 
 def xpu_is_built() -> bool:

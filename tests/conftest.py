@@ -1,3 +1,7 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' tensors are small, and their workers share the cores
+
 import pytest
 import second_devices
 from kernels import Kernel
@@ -32,6 +36,8 @@ def kernel(_module_kernel):
 
 
 def _loaded(shared):
+    if not shared.is_warm:  # each `%reset` collects, which takes long with all of torch's objects in view
+        shared.is_warm = bool(shared.ok("import gc, torch._dynamo\ngc.freeze()\ndel gc", store_history=False))
     shared.ok(f"%load_ext ipy_torchenv\n{IMPORTS}")
     yield shared
     shared.ok("%unload_ext ipy_torchenv")

@@ -38,6 +38,8 @@ def plain(text):
 
 
 class Kernel:
+    is_warm = False
+
     def __init__(self, python=None, cwd=None, **variables):
         self._folder = tempfile.TemporaryDirectory()
         spec = get_kernel_dict()

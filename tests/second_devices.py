@@ -22,6 +22,8 @@ PARAMETERS = [
     for name in (_SETUP if _GIVEN == "cpu" else [_GIVEN])
 ]
 
+FOR_NOTEBOOKS = ["cpu", pytest.param("sim", marks=_NO_COMPILER)] if _GIVEN == "cpu" else [_GIVEN]
+
 PRELUDE = """
 import copy, gc, io, warnings, weakref
 import ipy_torchenv, numpy as np, torch.nn.functional as F
@@ -55,6 +57,16 @@ def assert_same(actual, expected):
 def assert_there(*tensors):
     assert tensors and [tensor.device for tensor in tensors] == [DEVICE] * len(tensors), [t.device for t in tensors]
 """
+
+
+def profile_with(device, folder):
+    """Variables for a process whose kernels all have the device."""
+    if device == "sim":
+        simulated_gpu.build()
+        startup = folder / "profile_default" / "startup"
+        startup.mkdir(parents=True, exist_ok=True)
+        (startup / "sim.py").write_text(_SETUP["sim"])
+    return {"IPYTHONDIR": str(folder)}
 
 
 def kernel_with(device):

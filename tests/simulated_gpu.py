@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import torch
@@ -36,6 +37,7 @@ def load():
     if _library is not None:
         return
     _library = ctypes.CDLL(str(build()))
+    warnings.filterwarnings("ignore", "An output with one or more elements was resized")  # by the fallback to the CPU
     backend = types.ModuleType("torch.sim")
     vars(backend).update(
         is_available=lambda: True,

@@ -120,5 +120,30 @@ made = [torch.ones(2).to(DEVICE) for _ in range(3)]
     shown = on_device.ok("%gradcheck MyFn.apply(made.pop(), *made[:1])").shown
     assert "By `made[:1][0]`, 2 of 2 derivatives are off: each has the wrong sign" in shown
     assert on_device.value("len(made)") == 2
+    assert "wrong sign" in on_device.ok("first, second = made\n%gradcheck torch.sum(MyFn.apply(first, second))").shown
     assert "give one call" in on_device.refusal("%gradcheck MyFn.apply")
     assert "through `apply`" in on_device.refusal("%gradcheck MyFn(*made)")
+
+
+def test_a_layer_that_caches_and_counts_stays_as_it_was(a):
+    class Stateful(nn.RNN):
+        def forward(self, x):
+            self.state, _ = super().forward(x + self.state.detach())
+            self.calls.append(x.dtype)
+            self.register_buffer("cache", x.detach())
+            return self.state
+
+    layer = Stateful(3, 3)
+    layer.state, layer.calls = (state := torch.zeros(2, 3)), []
+    assert gradcheck(layer, a).ok
+    assert (layer.state is state, layer.calls, list(layer.buffers())) == (True, [], [])
+    assert layer(a).dtype == torch.float32
+
+
+def test_torchs_own_ops_never_fail(a):
+    assert gradcheck(nn.Embedding(4, 2, sparse=True), torch.tensor([1, 1])).ok
+    assert gradcheck(torch.log, torch.tensor([1e-5])).verdict == "unclear"
+    assert gradcheck(lambda x: (x**3).sum(), torch.tensor([3e4, 1, 3])).verdict == "unclear"
+    assert gradcheck(function(lambda x: 1e-7 * x, lambda g, x: 0 * g), a).verdict == "unclear"
+    with pytest.raises(TorchEnvError, match="only the arguments to check"):
+        gradcheck(nn.functional.binary_cross_entropy, torch.tensor([0.5]), torch.ones(1))

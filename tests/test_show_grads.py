@@ -58,8 +58,11 @@ def test_vanishing_exploding_missing_and_frozen_are_marked_and_sound_ones_are_no
     assert set(marks(stack(nn.Identity, 12, scale=5))) == {"exploding"}
     model = stack(nn.Tanh, 4)
     for parameter in model.parameters():
-        parameter.grad *= 1e-30  # as near a minimum, and too small to be squared
+        parameter.grad *= 1e-5  # as near a minimum
     assert set(marks(model)) == {""}
+    for parameter in model.parameters():
+        parameter.grad *= 1e-25  # too small to be squared
+    assert set(marks(model)) == {"vanishing"}
     assert all(row.norm for row in ipy_torchenv.grads(model).rows)
     model[0].requires_grad_(False).zero_grad()
     model[2].zero_grad()
@@ -181,7 +184,7 @@ def test_the_cell_magic_with_o_in_a_function_and_after_a_failure(kernel):
     assert kernel.value("_['out'].eq(1).all().item()")
     failed = kernel.run("%%show_grads\nstep()\n1 / 0")
     assert (failed.status, len(failed.errors), "model.last" in failed.shown) == ("error", 1, True)
-    assert "No backward ran" in kernel.ok("%%show_grads out\npass").shown
+    assert "No `.backward()` ran" in kernel.ok("%%show_grads out\npass").shown
     assert "takes no `--of`" in kernel.refusal("%%show_grads x --of x\nran = True")
     assert not kernel.value("'ran' in dir()")
 

@@ -334,3 +334,23 @@ def test_refusals(kernel):
         "loss --force": "goes with `--save",
     }.items():
         assert words in kernel.refusal(f"%show_graph {arguments}")
+
+
+def test_a_block_that_differs_leaves_its_stack():
+    source = models.TRANSFORMER.replace("logits =", "model.blocks[5].mlp[1] = nn.Identity()\nlogits =")
+    assert {"model.blocks[0…4] ×5", "model.blocks[5]", "model.blocks[6…11] ×6"} <= set(titles(drawn(source)[0]))
+
+
+def test_focus_takes_one_pass_out_of_a_long_loop():
+    source = "cell, states = nn.RNNCell(4, 8), [None]\nfor x in torch.ones(200, 4): states.append(cell(x, states[-1]))"
+    found = titles(drawn(source, "states[-1], focus=states[21]")[0])
+    assert [title for title in found if "×" in title] == ["step ×20", "step ×179"]
+
+
+def test_unused_experts_are_listed_and_a_reentrant_checkpoint_is_no_alarm():
+    source = "model = nn.ModuleList(nn.Linear(2, 2) for _ in range(8))\nx = torch.ones(2, requires_grad=True)\n"
+    assert "model[0,3,4,7]" in titles(drawn(source + "loss = sum(model[n](x) for n in (1, 2, 5, 6))")[0])
+    source += "from torch.utils.checkpoint import checkpoint\n"
+    picture, _ = drawn(source + "loss = model[1](checkpoint(model[0], x, use_reentrant=True))")
+    assert not any(box.marks for box in picture.all_boxes())
+    assert "use_reentrant" in picture.notes[-1]

@@ -106,7 +106,7 @@ def capturing(
 
 def _captured(capture: Capture | None) -> Gradients:
     if capture is None or not capture.passes:
-        return Gradients("captured", notes=("No backward ran, so there was nothing to capture.",))
+        return Gradients("captured", notes=("No `.backward()` ran, so there was nothing to capture.",))
     layers = list(capture.layers.values())
     gradients = {name: capture.gradients.get(name) for layer in layers for name in layer.tensors}
     notes = [f"`{text}` was not there when backward began: {reason}" for text, reason in capture.failures.items()]

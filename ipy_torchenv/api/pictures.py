@@ -88,13 +88,19 @@ def graph_named(
         namespace.refuse_all(roots)
     from ipy_torchenv.rules import outside_the_graph, reporting
 
-    evidence = inspection.gather({**roots, **focus, **wrt}, caller, drawing=Drawing(tuple(roots), tuple(wrt)))
+    evidence = inspection.gather(
+        {**roots, **focus, **wrt}, caller, drawing=Drawing(tuple(roots), tuple(wrt), tuple(focus))
+    )
     facts = evidence.facts
     assert facts.trace is not None
-    _require_drawable(evidence, list(roots), list(focus))
+    _require_drawable(evidence, list(roots), list(focus), list(wrt))
     findings, skipped = reporting.in_scope(evidence)
     scope = reporting.scope_of(evidence)
     unreached, frozen = outside_the_graph.unreached_and_frozen(evidence, facts.trace.leaves, scope)
+    unreached = [each for each in unreached if each not in facts.trace.roots]
+    if any(op.kind == "CheckpointFunction" for op in facts.trace.ops):
+        unreached = []
+        skipped.append("what a checkpoint with `use_reentrant=True` hides, and so which parameters get no gradient")
     skipped += [f"some saved tensors: {reason}" for reason in facts.trace.hidden]
     # If nothing leads to it, all is drawn, and it hangs loose.
     towards = [facts.asked[name] for name in wrt]
@@ -118,12 +124,15 @@ def writable(path: str | os.PathLike[str], *, force: bool) -> Path:
     return target
 
 
-def _require_drawable(evidence: Evidence, roots: Sequence[str], focus: Sequence[str]) -> None:
+def _require_drawable(evidence: Evidence, roots: Sequence[str], focus: Sequence[str], wrt: Sequence[str]) -> None:
     asked, trace = evidence.facts.asked, evidence.facts.trace
     for name in roots:
         if not asked[name].contents(Tensor):
             advice = f"; give a result of it, such as `{name}(x)`" * isinstance(asked[name], Module)
             raise TorchEnvError(f"`{name}` ({asked[name].type_name}) is no tensor, so it has no graph{advice}")
+    for name in (*focus, *wrt):
+        if not any(isinstance(each, Tensor) for each in asked[name].within()):
+            raise TorchEnvError(f"`{name}` has no parameters, by which to find it in a graph; name a layer beside it")
     drawn = {*trace.leaves, *(each for op in trace.ops for each in op.results)} if trace else set()
     for name in focus:
         if drawn.isdisjoint(asked[name].within()):

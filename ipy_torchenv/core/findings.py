@@ -34,6 +34,11 @@ class Finding:
     location: Location | None = None
     detail: str = ""  # the evidence, or the consequence
 
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The same for the same fault, when a later check finds it again."""
+        return self.rule, *self.subjects[:1], self.location.source if self.location else ""
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"subjects": list(self.subjects)}
 

@@ -33,6 +33,7 @@ class Drawing(NamedTuple):
 
     roots: tuple[str, ...]
     wrt: tuple[str, ...] = ()
+    focus: tuple[str, ...] = ()
 
 
 @dataclass(repr=False)

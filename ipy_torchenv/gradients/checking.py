@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,17 @@ _TORCHS_WORDS = {
 
 
 def check(call: Call, text: str, *, second_order: bool) -> GradcheckData:
+    try:
+        return _check(call, text, second_order)
+    except RuntimeError as error:
+        if not re.search("is not differentiable with respect to|target should be between", str(error)):
+            raise
+        raise TorchEnvError(
+            f"{str(error).splitlines()[0]}; call `requires_grad_()` on only the arguments to check"
+        ) from None
+
+
+def _check(call: Call, text: str, second_order: bool) -> GradcheckData:
     with _plain_autograd(), untouched.random_state([]):
         problem, left_out = doubles.problem_of(call)
         outputs = _first_outputs(call, problem)
@@ -38,6 +50,8 @@ def check(call: Call, text: str, *, second_order: bool) -> GradcheckData:
         _require_quick(problem)
         problem = _guarded(problem)
         order, (mismatches, faults, doubts) = 1, _compare(problem, 1)
+        if not (mismatches or faults or doubts) and jacobians.is_below_tolerance(problem):
+            doubts = ["all derivatives are below torch's tolerance of 1e-5; try inputs at which they are larger"]
         notes = [
             f"Not checked, since {agree(len(left_out), 'it does', 'they do')} not require grad: {quoted(left_out)}"
         ]

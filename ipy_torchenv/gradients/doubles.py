@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ def problem_of(call: Call) -> tuple[Problem, list[str]]:
         values = iter(rebuild([_clone(varied.get(place, each)) for place, each in enumerate(copies)]))
         arguments = tuple(next(values) for _ in call.arguments)
         keywords = {key: next(values) for key in call.keywords}
-        with untouched.random_state(devices):
+        with untouched.random_state(devices), untouched.attributes(module, functools.partial(_copy, to_cpu=to_cpu)):
             if module:
                 result = torch.func.functional_call(module, dict(zip(state, values, strict=True)), arguments, keywords)
             else:
@@ -96,8 +97,20 @@ def _copy(value: Any, *, to_cpu: bool) -> Any:
     return copy.contiguous() if copy.layout == torch.strided else copy
 
 
+class _DenseClone(torch.autograd.Function):
+    """An embedding may give a sparse gradient, which torch's check refuses for a dense input."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0].to_dense()
+
+
 def _clone(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    return _DenseClone.apply(value) if isinstance(value, torch.Tensor) else value
 
 
 def _distinct(names: Sequence[str], place: int) -> str:

@@ -24,16 +24,18 @@ def compare(problem: Problem, order: int) -> tuple[list[Mismatch], list[str]]:
         is_off = ~_close(backward, numerical)
         if not is_off.any():
             continue
-        coarse = (_shifted(problem, place, COARSE_STEP) - _shifted(problem, place, -COARSE_STEP)) / (2 * COARSE_STEP)
-        is_noise = torch.isclose(backward, coarse, rtol=10 * RELATIVE, atol=100 * ABSOLUTE) & ~_close(coarse, numerical)
-        is_rough = ~torch.isclose(right, left, rtol=10 * RELATIVE, atol=100 * ABSOLUTE)
+        coarse, coarser = (_central(problem, place, step) for step in (COARSE_STEP, 2 * COARSE_STEP))
+        # Small steps drown in rounding, and large ones cross a kink, so the large count only where they agree.
+        is_rounded = _roughly(coarse, coarser) & ~_close(coarse, numerical)
+        rounding = 100 * torch.finfo(base.dtype).eps * base.abs() / torch.where(is_rounded, COARSE_STEP, STEP)
+        numerical = torch.where(is_rounded, coarse, numerical)
+        is_noise = (is_rounded & _roughly(backward, coarse)) | ((backward - numerical).abs() < rounding)
         is_jump = numerical.abs() > 100 * (coarse.abs() + 1)
-        is_singular = is_jump | ~numerical.isfinite().all(1, keepdim=True)
-        is_sure = is_off & ~is_noise & ~(is_rough & _close(coarse, numerical)) & ~is_singular
+        is_regular = (is_rounded | _roughly(right, left)) & ~is_jump & numerical.isfinite().all(1, keepdim=True)
+        is_sure = is_off & is_regular & ~is_noise
         if not is_sure.any():
             doubts.append(_doubt(name, tensor, is_off & ~is_noise))
             continue
-        numerical = torch.where(_close(coarse, numerical) | ~is_rough, numerical, coarse)
         distance = (backward - numerical).abs().nan_to_num(torch.inf).where(is_sure, 0)
         row, column = divmod(int(distance.argmax()), distance.shape[1])
         output, output_element = _locate(zip(problem.outputs, outputs, strict=True), column)
@@ -81,6 +83,22 @@ def _shifted(problem: Problem, place: int, step: float) -> torch.Tensor:
     return torch.stack(rows)
 
 
+def _central(problem: Problem, place: int, step: float) -> torch.Tensor:
+    return (_shifted(problem, place, step) - _shifted(problem, place, -step)) / (2 * step)
+
+
+def is_below_tolerance(problem: Problem) -> bool:
+    """Whether the function changes, but so little that any backward would pass."""
+    inputs = list(problem.inputs.values())
+    moved = [each + COARSE_STEP * torch.linspace(1, 2, each.numel()).to(each).view_as(each) for each in inputs]
+    change = (_flat(problem.function(*moved)) - _flat(problem.function(*inputs))).detach().abs()
+    return bool(change.numel()) and 1e-14 < float(change.max()) < COARSE_STEP * ABSOLUTE
+
+
+def _roughly(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return torch.isclose(found, expected, rtol=10 * RELATIVE, atol=100 * ABSOLUTE)
+
+
 def _close(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return torch.isclose(found, expected, rtol=RELATIVE, atol=ABSOLUTE)
 
@@ -96,10 +114,10 @@ def _locate(tensors: Iterable[tuple[str, torch.Tensor]], position: int) -> tuple
 
 def _doubt(name: str, tensor: torch.Tensor, unexplained: torch.Tensor) -> str:
     if not unexplained.any():
-        return f"by `{name}`, backward agrees only with large steps, as when the function computes in float32 inside"
+        return f"by `{name}`, rounding hides small steps, as with very large values or with float32 inside the function"
     element = _locate([(name, tensor)], int(unexplained.any(1).nonzero()[0]))[1]
     where = f"{name}{list(element) if element else ''}"
-    return f"the function has a kink, a jump or no value at `{where}`; try inputs away from that point"
+    return f"the function has a kink, a jump or a pole at `{where}`; try inputs away from that point"
 
 
 def _pattern(backward: torch.Tensor, numerical: torch.Tensor, is_wrong: torch.Tensor) -> str:

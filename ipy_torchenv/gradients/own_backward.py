@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.gradients import untouched
+from ipy_torchenv.state import registry
 
 _REFUSALS = {
     "inplace operation": "a tensor that its graph saved has been changed in place; `%check_graph {loss}` says where",
@@ -35,8 +38,17 @@ def gradients_from(
         raise TorchEnvError(f"`{name}` has shape {list(loss.shape)}, and a loss is one number; try `--of {name}.sum()`")
     tracked = {key: each for key, each in wanted.items() if each.requires_grad}
     devices = [loss.device, *(each.device for each in tracked.values())]
+    copies: dict[str, torch.Tensor] = {}
+
+    def keep(key: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            copies[key] = gradient.clone()  # a custom backward may write into it
+
     try:
-        with untouched.gradients_and_statistics(objects), untouched.random_state(devices):
+        with untouched.gradients_and_statistics(objects), untouched.random_state(devices), ExitStack() as hooks:
+            for key, tensor in tracked.items():
+                if not tensor.is_leaf:
+                    registry.hook(tensor.register_hook, functools.partial(keep, key), hooks)
             found = torch.autograd.grad(loss, [*tracked.values()] or loss, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
         if "second time" in str(error):
@@ -45,4 +57,4 @@ def gradients_from(
             reason = reason.format(loss=name, capture=capture)
             raise TorchEnvError(f"backward cannot run from `{name}`: {reason}") from None
         raise
-    return dict.fromkeys(wanted) | dict(zip(tracked, found, strict=False))
+    return dict.fromkeys(wanted) | dict(zip(tracked, found, strict=False)) | copies

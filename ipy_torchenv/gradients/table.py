@@ -17,8 +17,9 @@ from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.gradients.layers import Layer
 
 MOST_ROWS = 40
-# Small or large by itself proves nothing, so each mark needs two things.
+# Small or large by itself proves little, so a mark needs two things.
 VANISHING_RATIO, VANISHING_SHARE = 1e-4, 1e-4  # to the weights, and to the largest gradient per element
+NEGLIGIBLE_RATIO = 1e-9  # far below what float32 can add to a weight
 EXPLODING_RATIO, EXPLODING_NORM = 1e2, 1e3
 
 _UNDERFLOW = 1e-15  # the square of less may be lost in float32
@@ -52,7 +53,13 @@ def rows(
     largest: dict[str, float] = {}
     for each in measured:
         largest[_family(each.path)] = max(largest.get(_family(each.path), 0), each.sums.typical)
-    measured = [each._replace(row=_sized(each, largest[_family(each.path)])) for each in measured]
+    recovered: set[str] = set()  # a small gradient after a sound one is that of a side branch, such as a query
+    for place, each in enumerate(measured):
+        family, typical = _family(each.path), each.sums.typical
+        is_faded = family not in recovered and typical < VANISHING_SHARE * largest[family]
+        measured[place] = each._replace(row=_sized(each, is_faded=is_faded))
+        if typical > 100 * VANISHING_SHARE * largest[family]:
+            recovered.add(family)
     return tuple(each.row for each in measured), tuple(_merged(measured))
 
 
@@ -111,13 +118,13 @@ def _row(name: str, sums: _Sums) -> GradientRow:
     return GradientRow(name, "", "", sums.norm, ratio, sums.zeros / sums.elements, sums.nans / sums.elements)
 
 
-def _sized(measured: _Measured, largest: float) -> GradientRow:
+def _sized(measured: _Measured, *, is_faded: bool) -> GradientRow:
     row = measured.row
     if row.mark or row.ratio is None:
         return row
     if row.ratio > EXPLODING_RATIO and measured.sums.norm > EXPLODING_NORM:
         return replace(row, mark="exploding")
-    is_small = row.ratio < VANISHING_RATIO and measured.sums.typical < VANISHING_SHARE * largest
+    is_small = row.ratio < (VANISHING_RATIO if is_faded else NEGLIGIBLE_RATIO)
     return replace(row, mark="vanishing") if is_small else row
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,6 +20,22 @@ def random_state(devices: Iterable[torch.device]) -> Iterator[None]:
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "get_rng_state"):
                 restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield
+
+
+@contextmanager
+def attributes(root: torch.nn.Module | None, convert: Callable[[Any], Any]) -> Iterator[None]:
+    """A `forward` may cache or count. Meanwhile each module has copies of its attributes, with tensors converted."""
+    with ExitStack() as restore:
+        for module in root.modules() if root else ():
+            own = vars(module)
+            plain = [name for name in own.keys() - torch_private.module_bookkeeping() if not name.startswith("_flat_")]
+            _, items, rebuild = torch_private.flattened([own[name] for name in plain], plain)
+            copies = {name: value.copy() if type(value) is dict else value for name, value in own.items()}
+            restore.callback(object.__setattr__, module, "__dict__", own)
+            object.__setattr__(
+                module, "__dict__", copies | dict(zip(plain, rebuild([*map(convert, items)]), strict=True))
+            )
         yield
 
 

@@ -56,7 +56,8 @@ def _everything(facts: Facts, optimizers: list[Optimizer]) -> dict[str, Thing]:
     models = [model for model in facts.models if held_by(model) or not model.initialised]
     chosen: dict[str, Thing] = {model.name: model for model in models}
     owned = {tensor for model in models for tensor in held_by(model)}
-    if loose := [tensor for tensor in facts.of(Tensor) if tensor.trainable and tensor not in owned]:
+    tensors = dict.fromkeys([*facts.stored_by_pyro.values(), *facts.of(Tensor)])  # Pyro's optimizers have a set's order
+    if loose := [tensor for tensor in tensors if tensor.trainable and tensor not in owned]:
         chosen["tensors outside any model"] = _loose(loose, "")
     for optimizer in optimizers:
         if orphans := [tensor for tensor in optimizer.parameters if not tensor.name]:
@@ -123,17 +124,22 @@ class _Table:
     def placement(self, name: str) -> ModelPlacement:
         root = self._root
         totals = self._groups(self._held)
+        # Pyro has an optimizer for each parameter, in a dict by that parameter.
+        by_name: dict[str, list[Optimizer]] = {}
         for optimizer in self._optimizers:
-            totals += self._state(optimizer)
+            by_name.setdefault(optimizer.name.partition("[<key ")[0], []).append(optimizer)
+        for optimizers_name, optimizers in by_name.items():
+            totals += self._state(optimizers_name, optimizers)
         named = not isinstance(root, Module) and all(tensor.name for tensor in root.contents(Tensor))
         rows = self._rows(root, name, 0) if named or not self._is_uniform(root, self._held) else []
         mode = mode_of(root) if not isinstance(root, Module) or root.initialised else "no"
         return ModelPlacement(name, root.type_name, mode, self._device, totals, tuple(rows))
 
-    def _state(self, optimizer: Optimizer) -> tuple[Group, ...]:
-        behind = {tensor for _, tensor in optimizer.left_behind()}
-        state = [tensor for owner in self._held for tensor in optimizer.state.get(owner, {}).values()]
-        groups = self._groups(dict.fromkeys(state, f"{optimizer.name} state"))
+    def _state(self, name: str, optimizers: list[Optimizer]) -> tuple[Group, ...]:
+        behind = {tensor for optimizer in optimizers for _, tensor in optimizer.left_behind()}
+        states = (state for optimizer in optimizers for owner, state in optimizer.state.items() if owner in self._held)
+        state = [tensor for each in states for tensor in each.values()]
+        groups = self._groups(dict.fromkeys(state, f"{name} state"))
         wrong = {(tensor.device, tensor.dtype) for tensor in state if tensor in behind}
         return tuple(replace(group, misplaced=(group.device, group.dtype) in wrong) for group in groups)
 

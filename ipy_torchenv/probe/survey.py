@@ -77,8 +77,8 @@ def _add_graphs(scanner: Scanner, facts: Facts, drawing: Drawing | None) -> None
     for root in first:
         root.graph = walker.graph_of(scanner.found[root.identity][0], measure=not drawing, note_saved=True)
     if drawing:
-        wrt = [facts.asked[name] for name in drawing.wrt if name in facts.asked]
-        facts.trace = trace(walker, scanner, first, wrt if drawing.wrt else None)
+        wrt, focus = ([facts.asked[name] for name in names if name in facts.asked] for names in drawing[1:])
+        facts.trace = trace(walker, scanner, first, wrt or None, focus)
     for value, fact in list(scanner.found.values()):
         if isinstance(fact, Tensor) and not fact.is_leaf and fact.graph is None:
             fact.graph = walker.graph_of(value)

@@ -19,7 +19,9 @@ _KEPT = 4  # passes at each end of a loop, beside the one that stands for the re
 _LEAST_THINNED = 500  # ops
 
 
-def trace(walker: GraphWalker, scanner: Scanner, roots: list[Tensor], wrt: Iterable[Thing] | None) -> Trace:
+def trace(
+    walker: GraphWalker, scanner: Scanner, roots: list[Tensor], wrt: Iterable[Thing] | None, focus: list[Thing]
+) -> Trace:
     """The walker has been over the graphs of `roots`, and no others."""
     nodes, inputs, leaves, everything = walker.nodes, walker.inputs, walker.leaves, range(len(walker.nodes))
     results = _results(walker, scanner)
@@ -32,7 +34,8 @@ def trace(walker: GraphWalker, scanner: Scanner, roots: list[Tensor], wrt: Itera
         for each in own:
             if each in leaves:
                 keys[number] = keys[number], each
-    for trait in (walker.freed, walker.overwritten, wanted):
+    focused = [number for number, own in results.items() if any(each in focus for each in own)] if focus else []
+    for trait in (walker.freed, walker.overwritten, wanted, focused):
         for number in trait or ():
             keys[number] = keys[number], id(trait)
     if device_of:

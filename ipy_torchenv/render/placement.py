@@ -50,7 +50,7 @@ def html(placement: PlacementData) -> str:
 
 
 def _title(model: ModelPlacement) -> str:
-    devices = list(dict.fromkeys([model.device, *(group.device for group in model.totals)]))
+    devices = list(dict.fromkeys([model.device, *(group.device for group in model.totals if group.misplaced)]))
     where = f"on {' and '.join(devices)}" if model.totals else "no tensors"
     name = f"`{model.name}` ({model.type})" if model.type else model.name
     return f"{name}: {', '.join(filter(None, [where, model.mode and f'{model.mode} mode']))}"

@@ -28,7 +28,8 @@ class CopyNotice:
     def after_cell(self) -> None:
         made = list(pending.values())
         pending.clear()
-        if sum(each.number for each in made) >= MANY or sum(each.nbytes for each in made) >= LARGE:
+        is_costly = sum(each.number for each in made) >= MANY or sum(each.nbytes for each in made) >= LARGE
+        if is_costly and not self._session.is_silent:
             from ipy_torchenv.render import copies
 
             worst = max(made, key=lambda each: each.number / MANY + each.nbytes / LARGE)

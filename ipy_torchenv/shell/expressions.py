@@ -6,6 +6,7 @@ import ast
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from ipy_torchenv.core.errors import TorchEnvError, nearest
@@ -49,7 +50,12 @@ def evaluate(text: str, variables: Mapping[str, Any]) -> object:
 
 
 def evaluate_all(text: str, variables: Mapping[str, Any]) -> dict[str, object]:
-    return {source: evaluate(source, variables) for source in dict.fromkeys(split(text))}
+    """A generator that a call has just made, as `model.parameters()` does, is no one else's to use up."""
+    values = {source: evaluate(source, variables) for source in dict.fromkeys(split(text))}
+    return {
+        source: list(value) if type(value) is GeneratorType and source.endswith("parameters()") else value
+        for source, value in values.items()
+    }
 
 
 def call(text: str, variables: Mapping[str, Any]) -> Call:
@@ -57,6 +63,16 @@ def call(text: str, variables: Mapping[str, Any]) -> Call:
     from ipy_torchenv.core.gradcheck import Call
 
     node = ast.parse(f"({text})", mode="eval").body if len(split(text)) == 1 else None
+    if (
+        node
+        and not isinstance(getattr(node, "func", None), ast.Lambda)
+        and any(_is_apply(each) for each in ast.walk(node) if each is not node)
+    ):
+        # A Function further in must run at each pass, so the whole expression is a function of its tensors.
+        names = dict.fromkeys(each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+        tensors = [name for name in names if type(variables.get(name)).__name__ in ("Tensor", "Parameter")]
+        whole = evaluate(f"lambda {', '.join(tensors)}: {text}", variables)
+        return Call(text, whole, [variables[name] for name in tensors], {}, tensors)
     if not isinstance(node, ast.Call):
         raise TorchEnvError("give one call, as in `%gradcheck MyFn.apply(a, b)`")
     name = ast.unparse(node.func)
@@ -106,6 +122,10 @@ def substitute(text: str, variables: Mapping[str, Any]) -> str:
 
 def as_words(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _is_apply(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "apply"
 
 
 def _advice(text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ipy_torchenv.api import notebook
@@ -19,10 +20,16 @@ from ipy_torchenv.shell.watch_magics import TorchWatch
 from ipy_torchenv.state import registry, torch_import
 
 
-def load(shell: Any) -> None:
-    if notebook.current is not None:
+after_loading: list[Callable[[], object]] = []
+
+
+def load(shell: Any, *, is_silent: bool = False) -> None:
+    """Loaded silently, it says nothing unasked until it is loaded again."""
+    if isinstance(notebook.current, Session):
+        notebook.current.is_silent &= is_silent
         return
     session = notebook.current = Session(shell)
+    session.is_silent = is_silent
     session.observers.append(CopyNotice(session))
     for event, hook in session.hooks.items():
         shell.events.register(event, hook)
@@ -42,6 +49,8 @@ def load(shell: Any) -> None:
         from ipy_torchenv.panel import comms
 
         comms.offer(session.hub)
+    for configure in after_loading:
+        configure()
 
 
 def unload() -> None:

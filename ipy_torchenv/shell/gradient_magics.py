@@ -68,7 +68,7 @@ class GradientMagics(Magics):
                 raise TorchEnvError(f"`--depth` takes a whole number, not `{depth}`")
             if options.force and not file:
                 raise TorchEnvError("`--force` goes with `--save FILE`")
-            file = file and re.sub(r"""^(["'])(.*)\1$""", r"\2", file)
+            file = file and re.sub(r"""^(["'])(.*)\1$""", r"\2", expressions.substitute(file, variables))
             if file:
                 pictures.writable(file, force=options.force)
             roots, focus, wrt = (

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from IPython.core.error import UsageError
+
 from ipy_torchenv.core.cells import CellRun, LastCheck
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.shell import refusals
@@ -48,6 +50,10 @@ class Session:
     def __init__(self, shell: InteractiveShell) -> None:
         self.ledger: Ledger | None = None
         self.last_check: LastCheck | None = None
+        # These four are for the pytest plugin.
+        self.is_silent = self.records_all = False
+        self.next_number: int | None = None
+        self.usage_error = ""  # that the last cell has ended in
         self.observers: list[Observer] = []
         self.stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._hub: Hub | None = None
@@ -203,6 +209,7 @@ class Session:
         if cell.run is None or self._outermost():  # `%%capture` runs its body as a cell within the cell
             return
         run = _with_outcome(cell.run, result)
+        self.usage_error = str(result.error_in_exec) if result and isinstance(result.error_in_exec, UsageError) else ""
         # Some magics show an error and let the cell succeed.
         if run.error_id is None and (shown := id(self.last_error())) not in (cell.earlier_error, id(None)):
             run = run._replace(error_id=shown)
@@ -221,7 +228,7 @@ class Session:
 
     def _own_number(self) -> int | None:
         """nbval keeps every cell out of the history. Counting them gives the numbers that the notebook has stored."""
-        return len(self._cells) + 1 if self._shell.execution_count == 1 else None
+        return self.next_number or (len(self._cells) + 1 if self._shell.execution_count == 1 else None)
 
     def _earlier_cells(self, running: Any) -> list[CellRun]:
         """People load the extension after the trouble has started, so the history counts too."""

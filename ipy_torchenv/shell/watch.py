@@ -43,7 +43,8 @@ class Watch:
         registry.on_unload(self._cell.close)
 
     def reaches(self, level: str) -> bool:
-        return LEVELS.index(self._settings.level) >= LEVELS.index(level)
+        is_forced = level == "record" and self._session.records_all
+        return is_forced or LEVELS.index(self._settings.level) >= LEVELS.index(level)
 
     @guarded
     def attach_to_torch(self) -> None:
@@ -88,7 +89,7 @@ class Watch:
             records.release()
         if report:
             report()
-        elif self.reaches("errors") and (error := self._new_error()):
+        elif self.reaches("errors") and not self._session.is_silent and (error := self._new_error()):
             self._explain(error)
         elif stepped and self.reaches("on"):
             from ipy_torchenv.probe import first_step
@@ -121,7 +122,7 @@ class Watch:
             self._speak_of(found)
 
     def _speak_of(self, oddities: set[Hashable]) -> None:
-        if oddities <= self._looked_into:
+        if oddities <= self._looked_into or self._session.is_silent:
             return
         from ipy_torchenv.api import inspection
 
@@ -132,9 +133,8 @@ class Watch:
         )
 
     def _is_new(self, finding: Finding) -> bool:
-        key = finding.rule, finding.subjects[:1], finding.location and finding.location.source
-        is_new = key not in self._said
-        self._said.add(key)
+        is_new = finding.key not in self._said
+        self._said.add(finding.key)
         return is_new
 
     def _new_error(self) -> BaseException | None:

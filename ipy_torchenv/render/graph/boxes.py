@@ -150,7 +150,11 @@ class _Drawer:
         return sorted(found)
 
     def _without_graph(self, root: Tensor) -> Box:
-        mark = Mark("plain", "a leaf") if root.requires_grad else Mark("error", "no graph: it does not require grad")
+        mark = (
+            Mark("warning" if self._scene.unreached else "plain", "a leaf: its backward reaches nothing else")
+            if root.requires_grad
+            else Mark("error", "no graph: it does not require grad")
+        )
         return Box(
             next(self._keys),
             "loose",
@@ -163,10 +167,10 @@ class _Drawer:
     def _loose(self) -> tuple[list[Box], list[str]]:
         scene = self._scene
         reached = {each for leaf in scene.trace.leaves for each in leaf.lineage()}
-        groups: dict[tuple[str, bool], list[Thing]] = {}
+        groups: dict[tuple[object, bool], list[Thing]] = {}
         for is_frozen, things in ((False, scene.unreached), (True, scene.frozen)):
             for thing in things:
-                groups.setdefault((parts.pattern(thing.name), is_frozen), []).append(thing)
+                groups.setdefault(((parts.pattern(thing.name), thing.type_name), is_frozen), []).append(thing)
         boxes = []
         for (_, is_frozen), things in groups.items():
             tensors = _parameters(things)
@@ -178,7 +182,7 @@ class _Drawer:
             single = things[0] if isinstance(things[0], Tensor) else None
             boxes.append(
                 Box(
-                    *(next(self._keys), "loose", labels.ranges(things)[0], "" if single else things[0].type_name),
+                    *(next(self._keys), "loose", labels.all_of(things), "" if single else things[0].type_name),
                     shape=single.shape if single else None,
                     devices=tuple(sorted({each.device for each in tensors})),
                     parameters=0 if single and len(things) == 1 else len(tensors),
@@ -236,7 +240,7 @@ def _parameters(things: Iterable[Thing]) -> list[Tensor]:
 
 
 def _name(alike: Sequence[Tensor]) -> str:
-    return labels.ranges(alike)[0] or "a leaf without a name" + f" ×{len(alike):,}" * (len(alike) > 1)
+    return labels.all_of(alike) or "a leaf without a name" + f" ×{len(alike):,}" * (len(alike) > 1)
 
 
 def _few(names: list[str]) -> tuple[str, ...]:

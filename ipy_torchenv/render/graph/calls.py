@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise, takewhile
@@ -19,6 +18,7 @@ VIEWS = words(
     " to_copy"
 )
 _PENALTIES = words("pow abs norm linalg_vector_norm sum mean")  # of a weight alone, these are no call of its layer
+_STATISTICS = words("pow mean var std")
 _NO_FORWARD = words("ModuleList ModuleDict ParameterList ParameterDict ParametrizationList")
 # What follows a layer's last use of its weights. For other modules it is learnt from the graph itself.
 _TAILS = {
@@ -108,7 +108,7 @@ def _shared(one: Sequence[Item], other: Sequence[Item]) -> tuple[Item, ...]:
 
 
 def _owners(ops: Sequence[Op], models: Iterable[Module]) -> dict[Op, tuple[Module, ...]]:
-    """For each op that uses parameters, the modules that hold them all. A tied weight has its owners in turn."""
+    """For each op that uses parameters, the modules that hold them all."""
     homes: dict[Tensor, list[tuple[Module, ...]]] = {}
     seen: set[Module] = set()
     pending: list[tuple[Module, tuple[Module, ...]]] = [(model, ()) for model in reversed(list(models))]
@@ -120,14 +120,37 @@ def _owners(ops: Sequence[Op], models: Iterable[Module]) -> dict[Op, tuple[Modul
             for parameter in module.parameters.values():
                 homes.setdefault(parameter, []).append(path)
             pending += [(each, path) for each in reversed([*module.children.values(), *hidden_in(module)])]
-    found, uses = {}, Counter[Tensor]()
-    for op in ops:
-        held = [each for each in op.leaves if each in homes]
-        if held and not is_penalty(op):
-            choices = [homes[each][uses[each] % len(homes[each])] for each in held]
-            uses.update(held)
-            found[op] = min((_shared(choices[0], each) for each in choices), key=len)
-    return found
+    found: dict[Op, tuple[Module, ...]] = {}
+    following: tuple[Module, ...] = ()
+    for op in reversed(ops):
+        if (held := [each for each in op.leaves if each in homes]) and not is_penalty(op):
+            choices = [_likeliest(homes[each], op, following) for each in held]
+            following = found[op] = min((_shared(choices[0], each) for each in choices), key=len)
+    for place, op in enumerate(ops):
+        if op.kind == "mul" and op.leaves and found.get(op) and found[op][-1].type_name.endswith("Norm"):
+            found |= dict.fromkeys(_normalising(ops, place), found[op])
+    return {op: found[op] for op in ops if op in found}
+
+
+def _normalising(ops: Sequence[Op], place: int) -> Sequence[Op]:
+    """A norm that is written out, as RMSNorm often is, uses its weight last."""
+    start = place
+    for earlier in range(place - 1, max(place - 12, -1), -1):
+        op = ops[earlier]
+        if op.leaves or op.results or (op.kind == "add" and len(op.inputs) > 1):
+            break
+        start = earlier if op.kind in _STATISTICS else start
+    return ops[start:place]
+
+
+def _likeliest(homes: list[tuple[Module, ...]], op: Op, following: tuple[Module, ...]) -> tuple[Module, ...]:
+    """Of a tied weight's owners, one that does this kind of op, and is nearest to what comes next."""
+
+    def fit(home: tuple[Module, ...]) -> tuple[bool, int]:
+        is_table = bool(home) and "Embedding" in home[-1].type_name
+        return is_table == (op.kind == "embedding"), len(_shared(home, following)) * (home != following)
+
+    return max(reversed(homes), key=fit) if len(homes) > 1 else homes[0]
 
 
 def _open_calls(ops: list[Op], owners: dict[Op, tuple[Module, ...]], depth: int, found: dict[Op, Path]) -> None:
@@ -141,10 +164,9 @@ def _open_calls(ops: list[Op], owners: dict[Op, tuple[Module, ...]], depth: int,
 
 def _one_by_one(run: list[Op]) -> list[list[Op]]:
     """A module that goes through the same parameters again and again has been called several times."""
-    period = next((place for place, op in enumerate(run) if place and op.leaves == run[0].leaves), len(run))
-    is_periodic = len(run) % period == 0 and all(
-        one.leaves == other.leaves for one, other in zip(run, run[period:], strict=False)
-    )
+    uses = [(op.kind, op.leaves) for op in run]
+    period = next((place for place, use in enumerate(uses) if place and use == uses[0]), len(run))
+    is_periodic = len(run) % period == 0 and uses[period:] == uses[:-period]
     return [run[start : start + period] for start in range(0, len(run), period)] if is_periodic else [run]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from ipy_torchenv.core.facts import Thing
 from ipy_torchenv.core.picture import Box, Leaf
@@ -13,12 +13,13 @@ from ipy_torchenv.render.graph import calls
 from ipy_torchenv.render.graph.parts import Part, pattern
 
 _MOST_KINDS = 4
+_MOST_NUMBERS = 12
 _LONGEST_NAME = 64
 
 
 def title(part: Part) -> str:
     if part.kind == "module":
-        return ranges(part.modules)[0]
+        return all_of(part.modules)
     if part.kind == "steps":
         return f"step ×{part.times:,}"
     if part.kind == "stretch":
@@ -47,7 +48,13 @@ def ranges(things: Iterable[Thing]) -> list[str]:
     groups: dict[str, list[str]] = {}
     for thing in things:
         groups.setdefault(pattern(thing.name), []).append(thing.name)
-    return [clipped(_range(names)) for names in groups.values()]
+    # Of two, `a1,2` would be harder to read than both.
+    pieces = ([_range(names)] if len(names) > 2 or "[0]" in key else names for key, names in groups.items())
+    return [clipped(name) for names in pieces for name in dict.fromkeys(names)]
+
+
+def all_of(things: Iterable[Thing]) -> str:
+    return clipped(", ".join(ranges(things)))
 
 
 def clipped(name: str) -> str:
@@ -86,16 +93,18 @@ def _outermost(part: Part) -> list[Thing]:
 
 
 def _range(names: list[str]) -> str:
-    pieces = []
-    for place, column in enumerate(zip(*(re.split(r"(\d+)", name) for name in names), strict=True)):
-        numbers = sorted(set(column), key=int) if place % 2 else [column[0]]
-        is_even = len(numbers) < 3 or int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1
-        pieces.append(
-            ",".join(numbers)
-            if len(numbers) < 3
-            else f"{numbers[0]}{'' if is_even else f',{numbers[1]}'}…{numbers[-1]}"
-        )
-    return "".join(pieces)
+    columns = zip(*(re.split(r"(\d+)", name) for name in names), strict=True)
+    return "".join(_numbers(sorted(set(each), key=int)) if place % 2 else each[0] for place, each in enumerate(columns))
+
+
+def _numbers(numbers: list[str]) -> str:
+    strides = {int(later) - int(earlier) for earlier, later in pairwise(numbers)}
+    if len(numbers) > 2 and strides == {1}:
+        return f"{numbers[0]}…{numbers[-1]}"
+    if len(numbers) > 4 and len(strides) == 1:
+        return f"{numbers[0]},{numbers[1]}…{numbers[-1]}"
+    shown = numbers if len(numbers) <= _MOST_NUMBERS else [*numbers[:3], f"and {len(numbers) - 3:,} more"]
+    return ",".join(shown).replace(",and", " and")
 
 
 def _kinds(part: Part) -> str:

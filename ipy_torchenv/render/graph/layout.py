@@ -38,6 +38,7 @@ class NoLayout(TorchEnvError):
 def svg(dot: str) -> str:
     drawn = image(dot, "svg").decode()
     drawn = re.sub(r"<!--.*?-->\n?|<title>.*?</title>\n?", "", drawn[drawn.index("<svg") :], flags=re.DOTALL)
+    drawn = drawn.replace("<svg", '<svg class="ipy-torchenv"', 1)
     # The reader's monospace font may be a little wider than the one that Graphviz has measured.
     return drawn.replace("&#160;", " ").replace("&#45;", "-").replace('font-size="10.00"', 'font-size="9.7"')
 

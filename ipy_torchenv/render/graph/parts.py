@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -88,22 +88,34 @@ def _module(module: Module, ops: list[Op], children: list[Part], singled_out: Co
 
 
 def _with_repeats(parts: list[Part]) -> list[Part]:
-    for kind, key in (("steps", lambda part: part.same), ("stack", lambda part: part.alike)):
+    for is_stack in (False, True):
         for _ in range(_MOST_NESTING):
             number = len(parts)
-            if len(parts := _folded(parts, kind == "stack", key)) == number:
+            if number < _LEAST_TIMES or len(parts := _folded(parts, is_stack)) == number:
                 break
     return parts
 
 
-def _folded(parts: list[Part], is_stack: bool, key: Callable[[Part], Hashable]) -> list[Part]:
+def _as_blocks(parts: list[Part]) -> list[Hashable]:
+    """Blocks of a stack do the same ops. One that is given only data lacks some, and counts as the next one."""
+    keys: list[Hashable] = []
+    next_alike: dict[Hashable, Hashable] = {}
+    for part in reversed(parts):
+        kinds = part.kind == "module" and tuple(op.kind for op in part.ops if not calls.is_view(op))
+        is_fed = not kinds or any(each.place < part.ops[0].place for op in part.ops for each in op.inputs)
+        next_alike[part.alike] = kinds if is_fed else next_alike.get(part.alike, kinds)
+        keys.append((part.alike, next_alike[part.alike]))
+    return keys[::-1]
+
+
+def _folded(parts: list[Part], is_stack: bool) -> list[Part]:
     def is_worth(found: repeats.Repeat) -> bool:
         body = parts[found.start : found.start + found.period]
         has_weight = any(part.kind != "op" or part.leaves for part in body)
         return found.times >= _LEAST_TIMES and (has_weight or found.period * found.times >= _LEAST_PLAIN_OPS)
 
     folded, done = [], 0
-    for found in repeats.find([key(part) for part in parts], is_worth) if len(parts) >= _LEAST_TIMES else ():
+    for found in repeats.find(_as_blocks(parts) if is_stack else [part.same for part in parts], is_worth):
         passes = [parts[start : start + found.period] for start in range(found.start, found.stop, found.period)]
         folded += [*parts[done : found.start], _repeat(passes, is_stack)]
         done = found.stop
@@ -167,11 +179,11 @@ def _grouped(parts: list[Part]) -> list[Part]:
 
 
 def _alone(part: Part) -> Part:
-    """A stack of single blocks opens as one of them does, and a module that is only a stack is that stack."""
+    """A stack of single blocks opens as one of them does, and a module round one other part is that part."""
     if part.kind == "stack" and [child.kind for child in part.children] == ["module"]:
         part.modules, part.children = part.children[0].modules, part.children[0].children
-    is_stack = part.kind == "module" and [child.kind for child in part.children] == ["stack"]
-    return part.children[0] if is_stack and part.modules[0].parent else part
+    is_wrapper = part.kind == "module" and [child.kind for child in part.children] in (["stack"], ["module"])
+    return part.children[0] if is_wrapper and part.modules[0].parent else part
 
 
 def _continues(last: Part, part: Part, members: set[Op]) -> bool:
