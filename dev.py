@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Set up `.venv` in this checkout, then open the tour, run the tests or run the linters.
 
-Further arguments go to JupyterLab or pytest.
+`accelerator [DEVICE]` runs the notebooks and device tests on a GPU, if there is one. Other arguments go to JupyterLab
+or pytest.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -76,6 +78,19 @@ def test(*arguments: str) -> None:
     run_module("pytest", "--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadgroup", *arguments)
 
 
+def accelerator(wanted: str = "") -> None:
+    """With a device named, its absence fails the tests."""
+    probe = "from ipy_torchenv.state import devices; print(devices.choose('auto'))"
+    without_override = {name: value for name, value in os.environ.items() if name != "IPY_TORCHENV_DEVICE"}
+    device = wanted or subprocess.check_output([PYTHON, "-c", probe], text=True, env=without_override).strip()
+    if device == "cpu":
+        print("No accelerator here: the notebooks and device tests have not run on one.")
+        return
+    print(f"Running the notebooks and device tests on {device}.", flush=True)
+    os.environ["IPY_TORCHENV_DEVICE"] = device
+    run_module("pytest", "-m", "device")
+
+
 def lint() -> None:
     run_module("ruff", "check")
     run_module("ruff", "format", "--check")
@@ -87,17 +102,14 @@ def lint() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    # Each task is also the name of the extra that holds its dependencies.
-    parser.add_argument("task", choices=["tour", "test", "lint"])
+    tasks: dict[str, Callable[..., None]] = {"tour": tour, "test": test, "accelerator": accelerator, "lint": lint}
+    parser.add_argument("task", choices=list(tasks))
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036  (this script is what an older Python meets first)
         sys.exit("ipy_torchenv needs Python 3.10 or newer.")
-    install(options.task)
-    if options.task == "lint":
-        lint()
-    else:
-        (tour if options.task == "tour" else test)(*options.arguments)
+    install("test" if options.task == "accelerator" else options.task)  # the extra that holds its dependencies
+    tasks[options.task](*options.arguments)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -191,8 +192,22 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This process's shard of a DTensor, whose own ops may wait for the others; or the tensor itself."""
-    is_sharded = type(tensor).__module__.startswith("torch.distributed.")
-    return getattr(tensor, "_local_tensor", tensor) if is_sharded else tensor
+    if type(tensor) in _PLAIN_TENSORS or not type(tensor).__module__.startswith("torch.distributed."):
+        return tensor
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shards_of_gathered() -> dict[int, torch.Tensor]:
+    """FSDP2 computes with gathered stand-ins for its parameters. By the id of each, the shard that the user knows."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    found = {}
+    for reference in list(states.values()):
+        state = reference() if callable(reference) else reference
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for parameter in (each for group in groups for each in getattr(group, "fsdp_params", ())):
+            if hasattr(parameter, "_unsharded_param"):
+                found[id(parameter._unsharded_param)] = parameter.sharded_param
+    return found
 
 
 def no_autocast() -> AbstractContextManager[Any]:

@@ -23,6 +23,13 @@ if torch.are_deterministic_algorithms_enabled():
 """
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "on_device" in item.fixturenames or item.path.stem in ("test_notebooks", "test_accelerators"):
+            item.add_marker("device")
+
+
 @pytest.fixture(scope="module")
 def _module_kernel():
     with Kernel() as started:

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.xdist_group("distributed"), pytest.mark.libraries]
+pytestmark = pytest.mark.xdist_group("distributed")
 
 START = """
 import ipyparallel
@@ -85,9 +85,14 @@ def look_in_turn(ranks):
 def test_sound_training_gets_no_warning_and_each_rank_reports_its_shard(ranks, wrap, level):
     ranks.ok(f"%%px\n%torch_watch {level}\nmodel = {wrap}()\nopt = torch.optim.Adam(model.parameters())")
     trained = ranks.ok(TRAIN)
+    ranks.ok("%%px\nwith torch.no_grad():\n    model(x)")  # after which FSDP leaves the gathered parameters in place
     assert "warning[" not in trained.shown + trained.stdout
     look_in_turn(ranks)
-    assert on_each(ranks, "(report.to_dict()['findings'], report.skipped, chain.broken)") == [([], (), None)] * 2
+    assert (
+        on_each(ranks, "(report.to_dict()['findings'], report.skipped, chain.broken and repr(chain))")
+        == [([], (), None)] * 2
+    )
+    ranks.ok("%px getattr(model, 'reshard', int)()")
     local = "[getattr(each, 'to_local', each.detach)() for each in model.parameters()]"
     held = on_each(ranks, f"(sum(each.numel() for each in {local}), sum(each.nbytes for each in {local}))")
     assert [values for values, _ in held] == ([31, 31] if wrap == "ddp" else [21, 10])

@@ -254,7 +254,6 @@ for _ in range(3):
 }
 pytestmark = [
     pytest.mark.xdist_group("libraries"),  # they take long to import
-    pytest.mark.libraries,
     pytest.mark.parametrize("name", LIBRARIES),
     pytest.mark.parametrize("level", ["on", "record"]),
 ]
@@ -280,7 +279,10 @@ def test_sound_training_gets_no_warning_and_is_counted_right(kernel, name, level
         counted = f"sum(each.elements for each in placement[{library.model!r}].totals if each.kind == {kind!r})"
         real = f"sum(each.numel() for each in {library.model}.parameters() if each.requires_grad is {flag})"
         assert kernel.value(counted) == kernel.value(real)
-    assert kernel.value(f"{{each.kind for each in placement[{library.model!r}].totals}} & {{'unregistered'}} or None") is None
+    assert (
+        kernel.value(f"{{each.kind for each in placement[{library.model!r}].totals}} & {{'unregistered'}} or None")
+        is None
+    )
 
 
 def test_a_planted_fault_is_found_under_its_name(kernel, name, level):

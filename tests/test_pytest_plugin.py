@@ -47,7 +47,10 @@ def test_a_finding_fails_the_cell_that_shows_it_once(tmp_path):
         *(REBUILD, TRAIN, "pass"),
         (OPTIMIZER, "expect-stale-optimizer"),
         ("pass", "expect-stale-optimiser"),
-        ("class Net(nn.Module): pass\nlayer = Net()\nlayer.others = [nn.Linear(1, 1)]", "expect-unregistered-submodule"),
+        (
+            "class Net(nn.Module): pass\nlayer = Net()\nlayer.others = [nn.Linear(1, 1)]",
+            "expect-unregistered-submodule",
+        ),
         "layer.scale = torch.ones(1, requires_grad=True)",  # ignored
         "with torch.no_grad():\n    loss = model(x).sum()\nloss.backward()",
     )

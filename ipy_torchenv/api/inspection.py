@@ -121,7 +121,7 @@ def gather(
     )
     _require_torch_objects(asked, facts)
     link(flow, facts)
-    evidence = Evidence(facts, flow, seen_to_step=current.stepped_optimizers() if current else ())
+    evidence = Evidence(facts, flow, seen_to_step=current.stepped_optimizers() if current else {})
     last_training = evidence.backwards[-1].call.context.run if evidence.backwards else 0
     is_rebuilt = evidence.backwards and evidence.backwards[-1] not in evidence.current_backwards
     if not is_rebuilt and (recording := records.latest(last_training)):

@@ -41,8 +41,8 @@ class Notebook(Protocol):
 
     def hub(self) -> Hub: ...
 
-    def stepped_optimizers(self) -> set[int]:
-        """The ids of the live ones that have been seen to step."""
+    def stepped_optimizers(self) -> dict[int, int]:
+        """By the id of each live one that has been seen to step, the place of the last cell in which it did."""
 
     def note_check(self, report: ReportData) -> None: ...
 

@@ -84,6 +84,7 @@ class Tensor(Thing):
     requires_grad: bool = False
     is_leaf: bool = True
     is_parameter: bool = False
+    is_shard: bool = False  # its elements and bytes are those of this process, and its shape that of the whole
     has_grad: bool = False
     retains_grad: bool = False
     bit: int = 0  # a trainable leaf's place in the sets that are held as integers
@@ -117,6 +118,7 @@ class Code(NamedTuple):
 class Module(Thing):
     initialised: bool = True
     training: bool = True
+    is_reentrant: bool = False  # transformers runs it in a checkpoint with `use_reentrant=True`
     mode_matters: bool = False  # a dropout, or a norm with running statistics
     parameters: dict[str, Tensor] = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)

@@ -17,6 +17,7 @@ class Group:
     elements: int
     nbytes: int
     misplaced: bool = False  # on another device than most of the model
+    sharded: bool = False  # the figures are those of this process's shards
 
 
 @dataclass(frozen=True)

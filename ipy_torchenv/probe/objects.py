@@ -7,6 +7,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ class Scanner:
         self.found: dict[int, tuple[Any, Thing]] = {}  # holds each object, so that no id is reused meanwhile
         self.leaves: list[Tensor] = []
         self.cut_short: dict[Thing, str] = {}
+        self._shards = torch_private.shards_of_gathered()
         self._classes: dict[int, ClassView | None] = {}
         self._pending: deque[tuple[Any, Thing, ClassView, int, int]] = deque()
 
@@ -64,6 +66,7 @@ class Scanner:
         return roots
 
     def tensor(self, value: torch.Tensor) -> Tensor:
+        value = self._shards.get(id(value), value)
         if id(value) not in self.found:
             view = self._view(type(value))
             fact = tensors.describe(value, view.name if view else "Tensor")
@@ -150,6 +153,8 @@ class Scanner:
         module.mode_matters = issubclass(type(value), _BY_MODE) and bool(
             attributes.get("p") or attributes.get("track_running_stats")
         )
+        checkpoint = attributes.get("gradient_checkpointing") is True and attributes.get("_gradient_checkpointing_func")
+        module.is_reentrant = type(checkpoint) is partial and checkpoint.keywords.get("use_reentrant") is True
         module.flags = {name: item for name in _FREEZING if type(item := attributes.get(name)) is bool}
         module.methods = view.methods
         parameters, buffers, children = (

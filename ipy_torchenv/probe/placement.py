@@ -154,6 +154,7 @@ class _Table:
                 sum(t.elements for t in tensors),
                 sum(t.nbytes for t in tensors),
                 key[1] != self._device,
+                any(t.is_shard for t in tensors),
             )
             for key, tensors in alike.items()
         ]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ipy_torchenv.core.facts import Tensor
-from ipy_torchenv.torch_private import TENSOR_BASE, dense_parts
+from ipy_torchenv.torch_private import TENSOR_BASE, dense_parts, local_part
 
 _UNREADABLE = (RuntimeError, ValueError)  # nested tensors have no shape, some views no `grad_fn`
 _NOT_YET_SHAPED = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
@@ -39,14 +39,15 @@ def storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     if read(tensor, "is_meta"):
         return []
     try:
-        return [TENSOR_BASE.untyped_storage(part) for part in dense_parts(tensor)]
+        return [TENSOR_BASE.untyped_storage(part) for part in dense_parts(local_part(tensor))]
     except _UNREADABLE:
         return []
 
 
 def describe(tensor: torch.Tensor, type_name: str) -> Tensor:
     shape, dtype = shape_of(tensor), read(tensor, "dtype")
-    elements = 0 if shape is None else math.prod(shape)
+    own_shape = shape if (local := local_part(tensor)) is tensor else shape_of(local)
+    elements = 0 if own_shape is None else math.prod(own_shape)
     is_leaf, retains_grad = read(tensor, "is_leaf", False), read(tensor, "retains_grad", False)
     return Tensor(
         type_name,
@@ -58,6 +59,7 @@ def describe(tensor: torch.Tensor, type_name: str) -> Tensor:
         requires_grad=read(tensor, "requires_grad", False),
         is_leaf=is_leaf,
         is_parameter=issubclass(type(tensor), torch.nn.Parameter),
+        is_shard=own_shape != shape,
         has_grad=(is_leaf or retains_grad) and read(tensor, "grad") is not None,  # any other `.grad` warns
         retains_grad=retains_grad,
     )

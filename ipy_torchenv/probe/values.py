@@ -23,7 +23,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 def add_to(scanner: Scanner) -> None:
     found = [(value, fact) for value, fact in scanner.found.values() if isinstance(fact, Tensor)]
     for value, fact in found:
-        fact.memory = None if fact.device == "meta" else torch_private.storage_of(value)
+        fact.memory = None if fact.device == "meta" else torch_private.storage_of(torch_private.local_part(value))
         fact.is_inference = TENSOR_BASE.is_inference(value)
         if fact.trainable or fact.is_parameter:
             fact.flags = flags(vars(value))
@@ -39,7 +39,7 @@ def flags(attributes: dict[str, Any]) -> dict[str, bool]:
 
 
 def can_read(tensor: torch.Tensor) -> bool:
-    """A subclass may be a shard, whose sum would start a collective."""
+    """A subclass's sum may run the user's code, or start a collective."""
     return (
         type(tensor) in _PLAIN
         and tensor.is_floating_point()
@@ -49,6 +49,7 @@ def can_read(tensor: torch.Tensor) -> bool:
 
 def state_of(tensor: torch.Tensor) -> str:
     """`nan`, `inf`, `zero` or `finite`; empty if it cannot be read. The caller holds `no_torch_function()`."""
+    tensor = torch_private.local_part(tensor)
     try:
         if not can_read(tensor):
             return ""
@@ -67,7 +68,8 @@ def _is_capturing(tensor: torch.Tensor) -> bool:
 def spoilt(parameters: Sequence[torch.Tensor], *, of_values: bool = False) -> list[torch.Tensor]:
     """Those with NaN values, or else with a gradient that is not finite. Waits for a device just once."""
     pairs = ((each, each if of_values else each.grad) for each in parameters)
-    readable = [(each, part) for each, part in pairs if part is not None and can_read(part) and not part.is_sparse]
+    local = ((each, torch_private.local_part(part)) for each, part in pairs if part is not None)
+    readable = [(each, part) for each, part in local if can_read(part) and not part.is_sparse]
     try:
         if not readable or math.isfinite(torch_private.sum_of_norms([part for _, part in readable])):
             return []

@@ -84,7 +84,7 @@ def _cells(group: Group) -> list[str]:
 
 
 def _remark(group: Group, model: ModelPlacement) -> str:
-    return f"not on {model.device}" if group.misplaced else ""
+    return f"not on {model.device}" if group.misplaced else "this rank's shard" * group.sharded
 
 
 def _right(head: list[str]) -> list[int]:

@@ -102,6 +102,7 @@ def _outlived_its_model(evidence: Evidence, optimizer: Optimizer) -> Diagnosis |
     uses = [value for value in later if any(source.thing is optimizer for source in value.inputs)]
     new = evidence.owners(replaced.value.reach & ~evidence.facts.optimised)
     trained = any(tensor.has_grad for tensor in evidence.facts.leaves_in(replaced.value.reach))
+    trained |= evidence.seen_to_step.get(optimizer.identity, -1) >= replaced.context.run  # a trainer clears gradients
     handed_on = any(replaced.value.reach & source.reach for use in uses for source in use.inputs)
     in_use = any(
         source.reach & replaced.value.reach for value in later if vocabulary.computes(value) for source in value.inputs

@@ -55,7 +55,7 @@ class Session:
         self.next_number: int | None = None
         self.usage_error = ""  # that the last cell has ended in
         self.observers: list[Observer] = []
-        self.stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._stepped: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._hub: Hub | None = None
         self._actor = "outside a cell"
         self._shell: Any = shell
@@ -137,8 +137,12 @@ class Session:
             self._hub = Hub(self, lambda work: self._shell.kernel.io_loop.add_callback(work))
         return self._hub
 
-    def stepped_optimizers(self) -> set[int]:
-        return set(self.stepped)
+    def note_step(self, optimizer: object) -> None:
+        key, stepped = id(optimizer), self._stepped
+        stepped[key] = weakref.ref(optimizer, lambda _: stepped.pop(key, None)), len(self._cells)
+
+    def stepped_optimizers(self) -> dict[int, int]:
+        return {key: run for key, (_, run) in list(self._stepped.items())}
 
     def note_check(self, report: ReportData) -> None:
         self.last_check = LastCheck(report, self.now()[1], len(self._cells) + self.runs_a_cell())

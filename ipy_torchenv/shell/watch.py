@@ -112,7 +112,7 @@ class Watch:
         if threading.current_thread() is not threading.main_thread() or torch_private.is_inside_torch():
             return
         stepped[id(optimizer)] = weakref.ref(optimizer)
-        self._session.stepped[id(optimizer)] = optimizer
+        self._session.note_step(optimizer)
         records.forget()  # unless this cell is being recorded too
         if len(stepped) <= MOST_LOOKS and self._instead is None:
             found = first_step.oddities(optimizer, list(self._session.variables().values()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -63,7 +63,7 @@ class Evidence:
     facts: Facts
     flow: Flow
     recording: Recording = field(default_factory=Recording)
-    seen_to_step: Container[int] = ()  # the ids of optimizers
+    seen_to_step: dict[int, int] = field(default_factory=dict)  # by an optimizer's id, the last run in which it did
     _searched: dict[object, object] = field(default_factory=dict)
 
     def once(self, search: Callable[[Evidence], Found]) -> Found:
