@@ -1,6 +1,6 @@
 """What `%torch_device` costs on a loop of small ops, beside `torch.set_default_device`.
 
-    python benchmarks/device_mode.py [DEVICE]
+    python -m benchmarks.device_mode [DEVICE]
 
 Each figure is the median, over interleaved rounds, of the time relative to the same loop with explicit placement.
 Without an accelerator it runs on `lazy`.

@@ -1,19 +1,12 @@
-"""What `%torch_watch` and recording cost on a loop of small ops, beside `torch.autograd.detect_anomaly`.
-
-    python benchmarks/watching.py
-
-Each figure is the median, over interleaved rounds, of a whole cell's time relative to that under `%torch_watch off`.
-"""
+"""What `%torch_watch` and recording cost on a loop of small ops, beside `torch.autograd.detect_anomaly`."""
 
 from __future__ import annotations
 
 import statistics
-import time
 
-from IPython.core.interactiveshell import InteractiveShell
+from benchmarks.measuring import run, tell, timed
 
 SETUP = """
-%load_ext ipy_torchenv
 import torch, warnings
 from torch import nn
 warnings.simplefilter("ignore")
@@ -29,30 +22,25 @@ def train(steps):
 """
 # What is measured, the level, the cell, the steps and the rounds.
 RUNS = [
-    ("on, 5,000 steps", "on", "train({})", 5000, 9),
-    ("record, 5,000 steps", "record", "train({})", 5000, 9),
+    ("on, 5,000 steps", "on", "train({})", 5000, 11),
+    ("record, 5,000 steps", "record", "train({})", 5000, 11),
     ("record, the first 3 steps", "record", "train({})", 3, 200),
-    ("detect_anomaly, 3 steps", "off", "with torch.autograd.detect_anomaly(): train({})", 3, 200),
+    ("detect_anomaly, 3 steps", "", "with torch.autograd.detect_anomaly(): train({})", 3, 200),
 ]
 
 
-def timed(shell: InteractiveShell, level: str, cell: str) -> float:
-    shell.run_cell(f"%torch_watch -q {level}").raise_error()
-    start = time.process_time()
-    shell.run_cell(cell).raise_error()
-    return time.process_time() - start
+def cell_at(level: str, cell: str) -> float:
+    """Without a level, the extension is not loaded."""
+    if level:
+        run(f"%load_ext ipy_torchenv\n%torch_watch -q {level}")
+    run("train(3)")  # the first cell after loading imports more
+    seconds = timed(lambda: run(cell))
+    if level:
+        run("%unload_ext ipy_torchenv")
+    return seconds
 
 
-def main() -> None:
-    shell = InteractiveShell.instance()
-    shell.run_cell(SETUP).raise_error()
-    timed(shell, "record", "train(10)")
-    for title, level, cell, steps, rounds in RUNS:
-        ratios = [
-            timed(shell, level, cell.format(steps)) / timed(shell, "off", f"train({steps})") for _ in range(rounds)
-        ]
-        print(f"{title:28} {statistics.median(ratios):.2f}×")
-
-
-if __name__ == "__main__":
-    main()
+run(SETUP)
+for title, level, cell, steps, rounds in RUNS:
+    ratios = [cell_at(level, cell.format(steps)) / cell_at("", f"train({steps})") for _ in range(rounds)]
+    tell(f"{title}, to the loop without the extension", statistics.median(ratios))

@@ -227,7 +227,7 @@ def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     if (traced := attributes.get("_actual_script_module")) is not None:
         attributes = vars(traced)
     tables = attributes.get("_parameters"), attributes.get("_buffers"), attributes.get("_modules")
-    return None if any(table is None for table in tables) else tables
+    return None if tables[0] is None or tables[1] is None or tables[2] is None else tables
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' tensors are small, and their workers share the cores
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or else each kernel compiles the package again
 
 import pytest
 import second_devices

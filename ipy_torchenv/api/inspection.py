@@ -134,10 +134,12 @@ def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -
         namespace.refuse_all(asked)
         return Placement()
     from ipy_torchenv.probe.placement import placements
+    from ipy_torchenv.probe.survey import without_collections
 
-    facts = survey_models(asked, caller)
-    _require_torch_objects(asked, facts)
-    models, skipped = placements(facts)
+    with without_collections():
+        facts = survey_models(asked, caller)
+        _require_torch_objects(asked, facts)
+        models, skipped = placements(facts)
     return Placement(tuple(models), (*facts.skipped, *skipped))
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ipy_torchenv.core.walking import breadth_first
 
@@ -20,19 +21,32 @@ def index_step(key: str | int) -> str:
     return f"[{key if type(key) is int else json.dumps(key, ensure_ascii=False)}]"
 
 
-@dataclass(eq=False, repr=False)
-class Thing:
-    """An object. Its members are keyed by what one types to reach them: `.fc`, `[0]`, `["age"]`."""
+_NONE: Any = MappingProxyType({})
 
-    type_name: str
-    members: dict[str, Thing] = field(default_factory=dict)
-    is_container: bool = False
-    user_defined: bool = False
-    name: str = ""  # empty if only an optimizer or a graph still holds it
+
+class Thing:
+    """An object. Its members are keyed by what one types to reach them: `.fc`, `[0]`, `["age"]`.
+
+    There may be 100,000 of these, so the defaults stand on the class and cost nothing to make.
+    """
+
+    members: Mapping[str, Thing] = _NONE
+    is_container = user_defined = False
+    name = ""  # empty if only an optimizer or a graph still holds it
     parent: Thing | None = None  # what it is named after; None for a variable
-    identity: int = 0  # the object's id, by which a recording knows it
-    flags: dict[str, bool] = field(default_factory=dict)  # of a parameter or module: attributes that are True or False
-    local: bool = False  # named in a frame of the last error, not in the notebook
+    flags: Mapping[str, bool] = _NONE  # of a parameter or module: attributes that are True or False
+    local = False  # named in a frame of the last error, not in the notebook
+
+    def __init__(self, type_name: str, identity: int = 0) -> None:
+        self.type_name = type_name
+        self.identity = identity  # the object's id, by which a recording knows it
+
+    @staticmethod
+    def holding(things: Iterable[Thing], type_name: str = "") -> Thing:
+        """A container that exists only to treat these as one."""
+        holder = Thing(type_name)
+        holder.members, holder.is_container = {str(index): each for index, each in enumerate(things)}, True
+        return holder
 
     def lineage(self) -> Iterator[Thing]:
         thing: Thing | None = self
@@ -46,6 +60,8 @@ class Thing:
 
     def contents(self, kind: type[Kind]) -> list[Kind]:
         """Itself if it is of this kind, or else those in the containers and plain objects below it."""
+        if type(self) is not Thing:
+            return [self] if isinstance(self, kind) else []
 
         def inside(thing: Thing) -> Iterable[Thing]:
             is_plain = type(thing) is Thing and (thing.is_container or thing.user_defined)
@@ -74,7 +90,6 @@ class Graph:
     saved_bytes: int | None = None
 
 
-@dataclass(eq=False, repr=False)
 class Tensor(Thing):
     device: str = ""
     dtype: str = ""
@@ -87,13 +102,17 @@ class Tensor(Thing):
     is_shard: bool = False  # its elements and bytes are those of this process, and its shape that of the whole
     has_grad: bool = False
     retains_grad: bool = False
-    bit: int = 0  # a trainable leaf's place in the sets that are held as integers
+    place: int = -1  # of a trainable leaf, in the sets that are held as integers
     graph: Graph | None = None
     # Read only for a check.
     memory: tuple[int, int] | None = None  # the identity and size of its storage
     is_inference: bool = False
     values: str = ""  # "nan", "inf", "zero" or "finite"; empty if they were not read
     gradient: str = ""  # the same, or "none"
+
+    @property
+    def bit(self) -> int:
+        return 1 << self.place if self.place >= 0 else 0
 
     @property
     def trainable(self) -> bool:
@@ -114,25 +133,31 @@ class Code(NamedTuple):
     column: int | None = None  # tells apart the statements that share a line
 
 
-@dataclass(eq=False, repr=False)
 class Module(Thing):
     initialised: bool = True
     training: bool = True
     is_reentrant: bool = False  # transformers runs it in a checkpoint with `use_reentrant=True`
     mode_matters: bool = False  # a dropout, or a norm with running statistics
-    parameters: dict[str, Tensor] = field(default_factory=dict)
-    buffers: dict[str, Tensor] = field(default_factory=dict)
-    children: dict[str, Module] = field(default_factory=dict)
-    plain: dict[str, Thing] = field(default_factory=dict)  # attributes that torch knows nothing of
-    methods: dict[str, Code] = field(default_factory=dict)  # those of the user's own
+    parameters: Mapping[str, Tensor] = _NONE
+    buffers: Mapping[str, Tensor] = _NONE
+    children: Mapping[str, Module] = _NONE
+    plain: Mapping[str, Thing] = _NONE  # attributes that torch knows nothing of
+    methods: Mapping[str, Code] = _NONE  # those of the user's own
+    held: dict[Tensor, str] | None = None  # kept for `probe.placement`
 
     @cached_property
     def tree(self) -> list[Module]:
-        return list(breadth_first(self, lambda module: module.children.values()))
+        found, seen = [self], {self}
+        for module in found:
+            for child in module.children.values():
+                if child not in seen:
+                    seen.add(child)
+                    found.append(child)
+        return found
 
     @cached_property
     def all_parameters(self) -> list[Tensor]:
-        return list(dict.fromkeys(tensor for module in self.tree for tensor in module.parameters.values()))
+        return list({tensor: None for module in self.tree for tensor in module.parameters.values()})
 
     @cached_property
     def all_tensors(self) -> list[Tensor]:
@@ -144,11 +169,12 @@ class Module(Thing):
         return bits_of(self.all_parameters)
 
 
-@dataclass(eq=False, repr=False)
 class Optimizer(Thing):
-    parameters: list[Tensor] = field(default_factory=list)
-    state: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
-    rates: dict[Tensor, float] = field(default_factory=dict)
+    def __init__(self, type_name: str, identity: int = 0) -> None:
+        super().__init__(type_name, identity)
+        self.parameters: list[Tensor] = []
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self.rates: dict[Tensor, float] = {}
 
     @cached_property
     def bits(self) -> int:
@@ -197,16 +223,19 @@ class Facts:
     start_method: str = ""  # of new processes, unless a loader says otherwise
     skipped: list[str] = field(default_factory=list)
     trace: Trace | None = None  # of what is to be drawn
+    _by_kind: dict[type, list[Any]] = field(default_factory=dict)
 
     def of(self, kind: type[Kind]) -> list[Kind]:
-        return [thing for thing in self.things if isinstance(thing, kind) and thing.name]
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [thing for thing in self.things if isinstance(thing, kind) and thing.name]
+        return list(self._by_kind[kind])
 
     @cached_property
     def models(self) -> list[Module]:
         """The modules that are not part of another."""
         modules = self.of(Module)
         inner = {child for module in modules for child in module.children.values()}
-        inner |= {hidden for module in modules for hidden in hidden_in(module) if hidden.parent is not None}
+        inner |= {hidden for module in modules if module.plain for hidden in hidden_in(module) if hidden.parent}
         roots = [module for module in modules if module not in inner]
         covered = {module for root in roots for module in root.tree}
         for module in modules:  # those in a cycle have no outermost one

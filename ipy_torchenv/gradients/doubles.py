@@ -110,7 +110,7 @@ class _DenseClone(torch.autograd.Function):
 
 
 def _clone(value: Any) -> Any:
-    return _DenseClone.apply(value) if isinstance(value, torch.Tensor) else value
+    return _DenseClone.apply(value) if isinstance(value, torch.Tensor) else value  # type: ignore[no-untyped-call]
 
 
 def _distinct(names: Sequence[str], place: int) -> str:

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ipy_torchenv.api import inspection, settings
+from ipy_torchenv.api import inspection, namespace, settings
 from ipy_torchenv.core.errors import TorchEnvError
-from ipy_torchenv.core.facts import Tensor
+from ipy_torchenv.core.facts import Facts, Tensor
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.panel import protocol
 from ipy_torchenv.panel.ticker import Ticker
@@ -30,6 +30,7 @@ class Client:
     send: Callable[[dict[str, Any]], object]
     watch: protocol.Watch = field(default_factory=protocol.Watch)
     sent: dict[str, Any] = field(default_factory=dict)
+    shown: Facts | None = None  # what its models were last made from
 
 
 class Hub:
@@ -40,6 +41,7 @@ class Hub:
         self._requests: deque[tuple[Client, object]] = deque()
         self._sending = threading.RLock()
         self._uses_mps = False
+        self._surveyed: tuple[object, Facts] | None = None
         self._ticker = Ticker(self._send_memory)
         session.observers.append(self)
 
@@ -115,23 +117,29 @@ class Hub:
         from ipy_torchenv.panel import contents, tree
 
         shared = {"settings": contents.settings()}
-        facts = (
-            inspection.survey_models({}, quick=True)
-            if scan and any(client.watch.visible for client in clients)
-            else None
-        )
-        devices = {
-            shared["settings"]["device"]["value"],
-            *(each.device for each in (facts.of(Tensor) if facts else ())),
-        }
-        self._uses_mps |= any(device.startswith("mps") for device in devices)
+        facts = self._survey() if scan and any(client.watch.visible for client in clients) else None
+        self._uses_mps |= shared["settings"]["device"]["value"].startswith("mps")
         for client in clients:
             state: dict[str, Any] = dict(shared)
             if client.watch.visible:
                 state["check"] = contents.check(self._session.last_check, self._session.finished_cells())
                 if facts:
-                    state |= {"models": tree.models(facts, client.watch.open), "memory": self._memory()}
+                    if client.shown is not facts or "models" not in client.sent:
+                        state["models"], client.shown = tree.models(facts, client.watch.open), facts
+                    state["memory"] = self._memory()
             self._send(client, state)
+
+    def _survey(self) -> Facts:
+        """The last one, if the models look as they did then."""
+        from ipy_torchenv.probe import skim
+
+        variables = namespace.variables(None)
+        outline = [skim.outline(variables), namespace.loop_variables() & variables.keys()]
+        if self._surveyed is None or self._surveyed[0] != outline:
+            facts = inspection.survey_models({}, quick=True)
+            self._surveyed = outline, facts
+            self._uses_mps |= any(each.device.startswith("mps") for each in facts.of(Tensor))
+        return self._surveyed[1]
 
     @guarded
     def _send_memory(self) -> None:

@@ -35,6 +35,12 @@ class ClassView:
                     found.update((key, item) for key, item in list(dict.items(value)) if type(key) is str)
         return found
 
+    def attributes_uncopied(self, instance: object) -> dict[str, Any]:
+        """The object's own `__dict__` where that is all, which another thread may be changing."""
+        if self._only_dict is not None and type(own := self._only_dict.__get__(instance)) is dict:
+            return own
+        return self.attributes(instance)
+
     def store(self, instance: object, name: str, value: object) -> None:
         """Replaces one of `attributes`, past any `__setattr__`."""
         if name in self._storage:
@@ -60,6 +66,10 @@ class ClassView:
         """Those of a named tuple."""
         declared = (_of_type(base, "__dict__").get("_fields") for base in self._bases)
         return next((fields for fields in declared if type(fields) is tuple), ())
+
+    @cached_property
+    def _only_dict(self) -> Any:
+        return self._storage.get("__dict__") if len(self._storage) == 1 else None
 
     @cached_property
     def _storage(self) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class _Planner:
         self._settled: set[int] = set()
 
     def add(self, roots: Mapping[str, Thing]) -> None:
-        reached = list(breadth_first(Thing("", dict(roots)), self._inside))
+        reached = list(breadth_first(Thing.holding(roots.values()), self._inside))
         chosen = [thing for thing in reached if isinstance(thing, Tensor)]
         chosen += self._tied_to(chosen)
         self._set_aside()

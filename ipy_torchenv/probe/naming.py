@@ -20,21 +20,20 @@ def name_all(roots: Mapping[str, Thing], *, local: bool = False) -> None:
     modules: deque[Thing] = deque()
     others: deque[Thing] = deque()
 
-    def give(thing: Thing, name: str, parent: Thing | None) -> None:
-        if not thing.name:
-            thing.name, thing.parent, thing.local = name, parent, local
-            others.append(thing)
-            if isinstance(thing, Module):
-                modules.append(thing)
+    def give(members: Mapping[str, Thing], prefix: str, parent: Thing | None, later: Container[str]) -> None:
+        for step, thing in members.items():
+            if not thing.name and step not in later:
+                thing.name, thing.parent, thing.local = prefix + step, parent, local
+                if thing.members:
+                    if isinstance(thing, Module):
+                        modules.append(thing)
+                    if not isinstance(thing, Module) or thing.plain:
+                        others.append(thing)
 
-    for name, thing in roots.items():
-        give(thing, name, None)
+    give(roots, "", None, ())
     while modules or others:
         in_tree = bool(modules)
         holder = (modules or others).popleft()
-        prefix = (
-            holder.name if holder.parent or re.fullmatch(r"[\w.]+([(\[].*[)\]])?", holder.name) else f"({holder.name})"
-        )
-        for step, member in holder.members.items():
-            if not (in_tree and isinstance(holder, Module) and step in holder.plain):
-                give(member, prefix + step, holder)
+        is_primary = holder.parent or re.fullmatch(r"[\w.]+([(\[].*[)\]])?", holder.name)
+        later = holder.plain if in_tree and isinstance(holder, Module) else ()
+        give(holder.members, holder.name if is_primary else f"({holder.name})", holder, later)

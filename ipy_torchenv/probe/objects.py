@@ -46,6 +46,7 @@ _BY_POSITION = (nn.Sequential, nn.ModuleList, nn.ParameterList)
 _BY_MODE = (*nn.Dropout.__bases__, *nn.BatchNorm1d.__bases__)
 _FREEZING = ("requires_grad", "require_grad", "requires_grad_", "trainable")
 _BY_KEY = (nn.ModuleDict, nn.ParameterDict)
+_USUAL_STEPS = {"weight": ".weight", "bias": ".bias"}
 
 
 class Scanner:
@@ -66,18 +67,19 @@ class Scanner:
         return roots
 
     def tensor(self, value: torch.Tensor) -> Tensor:
-        value = self._shards.get(id(value), value)
-        if id(value) not in self.found:
-            view = self._view(type(value))
-            fact = tensors.describe(value, view.name if view else "Tensor")
-            fact.identity = id(value)
-            if fact.trainable:
-                fact.bit = 1 << len(self.leaves)
-                self.leaves.append(fact)
-            self.found[id(value)] = value, fact
-        known = self.found[id(value)][1]
-        assert isinstance(known, Tensor)
-        return known
+        if self._shards:
+            value = self._shards.get(id(value), value)
+        known: Any = self.found.get(id(value))
+        if known is not None:
+            return known[1]  # type: ignore[no-any-return]
+        cls = type(value)
+        view = None if cls is nn.Parameter else self._view(cls)
+        fact = tensors.describe(value, view.name if view else "Parameter" if cls is nn.Parameter else "Tensor")
+        if fact.requires_grad and fact.is_leaf:
+            fact.place = len(self.leaves)
+            self.leaves.append(fact)
+        self.found[id(value)] = value, fact
+        return fact
 
     def _view(self, cls: type) -> ClassView | None:
         if id(cls) not in self._classes:
@@ -86,8 +88,7 @@ class Scanner:
         return self._classes[id(cls)]
 
     def _things(self, items: Iterable[tuple[str, object]], depth: int, library_depth: int) -> dict[str, Thing]:
-        things = ((step, self._thing(value, depth, library_depth)) for step, value in items)
-        return {step: thing for step, thing in things if thing is not None}
+        return {step: thing for step, value in items if (thing := self._thing(value, depth, library_depth)) is not None}
 
     def _thing(self, value: Any, depth: int, library_depth: int) -> Thing | None:
         cls = type(value)
@@ -98,8 +99,8 @@ class Scanner:
         if issubclass(cls, torch.Tensor):
             return self.tensor(value)
         kind = Module if issubclass(cls, nn.Module) else Optimizer if issubclass(cls, torch.optim.Optimizer) else Thing
-        thing = kind(view.name, is_container=issubclass(cls, CONTAINERS), user_defined=view.user_defined)
-        thing.identity = id(value)
+        thing = kind(view.name, id(value))
+        thing.is_container, thing.user_defined = issubclass(cls, CONTAINERS), view.user_defined
         if kind is not Thing or view.user_defined:
             library_depth = 0
         elif not thing.is_container and cls is not types.SimpleNamespace:
@@ -146,32 +147,52 @@ class Scanner:
         return [(_key_step(key, position), item) for position, (key, item) in enumerate(pairs)]
 
     def _open_module(self, value: nn.Module, module: Module, view: ClassView, depth: int) -> None:
-        attributes = view.attributes(value)
+        # A model may have 10,000 of these, most with two parameters and nothing else.
+        cls, attributes, bookkeeping = type(value), view.attributes_uncopied(value), torch_private.module_bookkeeping()
         tables = torch_private.module_tables(attributes)
         module.initialised = tables is not None
         module.training = attributes.get("training") is not False
-        module.mode_matters = issubclass(type(value), _BY_MODE) and bool(
-            attributes.get("p") or attributes.get("track_running_stats")
-        )
+        if issubclass(cls, _BY_MODE):
+            module.mode_matters = bool(attributes.get("p") or attributes.get("track_running_stats"))
+        members: dict[str, Thing] = {}
+        if tables is not None:
+            parameters, buffers, children = tables
+            if type(parameters) is not dict or parameters:
+                members |= (own := self._registered_tensors(cls, parameters))
+                module.parameters = own
+            if type(buffers) is not dict or buffers:
+                members |= (own := self._registered_tensors(cls, buffers))
+                module.buffers = own
+            if type(children) is not dict or children:
+                parts = self._things(registered(cls, children), 0, 0)
+                module.children = {step: thing for step, thing in parts.items() if isinstance(thing, Module)}
+                members |= module.children
+        others = {
+            name: item
+            for name, item in list(attributes.items())
+            if name not in bookkeeping and type(item) is not int and type(name) is str
+        }
+        if others or view.class_attributes:
+            self._add_plain(module, view, others, depth)
+            members |= module.plain
+        module.members = members
+
+    def _registered_tensors(self, owner: type, table: Any) -> dict[str, Tensor]:
+        return {
+            step: self.tensor(item) for step, item in registered(owner, table) if issubclass(type(item), torch.Tensor)
+        }
+
+    def _add_plain(self, module: Module, view: ClassView, attributes: dict[str, Any], depth: int) -> None:
         checkpoint = attributes.get("gradient_checkpointing") is True and attributes.get("_gradient_checkpointing_func")
         module.is_reentrant = type(checkpoint) is partial and checkpoint.keywords.get("use_reentrant") is True
         module.flags = {name: item for name in _FREEZING if type(item := attributes.get(name)) is bool}
         module.methods = view.methods
-        parameters, buffers, children = (
-            self._things(_registered(type(value), table), 0, 0) for table in tables or ({}, {}, {})
-        )
-        module.parameters = {step: thing for step, thing in parameters.items() if isinstance(thing, Tensor)}
-        module.buffers = {step: thing for step, thing in buffers.items() if isinstance(thing, Tensor)}
-        module.children = {step: thing for step, thing in children.items() if isinstance(thing, Module)}
         shared = {
             name: item
             for name, item in view.class_attributes.items()
             if issubclass(type(item), (nn.Module, torch.Tensor, list))
         }
-        bookkeeping = torch_private.module_bookkeeping()
-        plain = ((f".{name}", item) for name, item in (shared | attributes).items() if name not in bookkeeping)
-        module.plain = self._things(plain, depth, 0)
-        module.members = {**module.parameters, **module.buffers, **module.children, **module.plain}
+        module.plain = self._things(((f".{name}", item) for name, item in (shared | attributes).items()), depth, 0)
 
     def _open_optimizer(self, optimizer: Optimizer, attributes: dict[str, Any]) -> None:
         groups = attributes.get("param_groups")
@@ -224,10 +245,12 @@ def _key_step(key: object, position: int) -> str:
     return f"[{key!r}]" if is_literal else f"[<key {position}>]"
 
 
-def _registered(owner: type, table: Any) -> list[tuple[str, object]]:
+def registered(owner: type, table: Any) -> list[tuple[str, Any]]:
     is_scripted = not issubclass(type(table), dict) and issubclass(owner, torch.jit.ScriptModule)
     entries = list(table.items()) if is_scripted else _entries(table)
-    return [(_registered_step(owner, str(name), item), item) for name, item in entries]
+    if issubclass(owner, _BY_KEY):
+        return [(_registered_step(owner, str(name), item), item) for name, item in entries]
+    return [(_USUAL_STEPS.get(name) or _registered_step(owner, str(name), item), item) for name, item in entries]
 
 
 def _registered_step(owner: type, name: str, item: object) -> str:

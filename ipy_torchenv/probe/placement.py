@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
@@ -42,31 +42,27 @@ def _asked(facts: Facts) -> dict[str, Thing]:
         if isinstance(thing, Module | Tensor):
             chosen[name] = thing
         elif isinstance(thing, Optimizer):
-            chosen[name] = _loose(thing.parameters, thing.type_name)
+            chosen[name] = Thing.holding(thing.parameters, thing.type_name)
         else:
             inside = [module for module in thing.within() if isinstance(module, Module)]
             inner = {child for module in inside for child in module.children.values()}
             chosen |= {module.name: module for module in inside if module not in inner}
             if loose := thing.contents(Tensor):
-                chosen[name] = _loose(loose, thing.type_name)
+                chosen[name] = Thing.holding(loose, thing.type_name)
     return chosen
 
 
 def _everything(facts: Facts, optimizers: list[Optimizer]) -> dict[str, Thing]:
     models = [model for model in facts.models if held_by(model) or not model.initialised]
     chosen: dict[str, Thing] = {model.name: model for model in models}
-    owned = {tensor for model in models for tensor in held_by(model)}
-    tensors = dict.fromkeys([*facts.stored_by_pyro.values(), *facts.of(Tensor)])  # Pyro's optimizers have a set's order
-    if loose := [tensor for tensor in tensors if tensor.trainable and tensor not in owned]:
-        chosen["tensors outside any model"] = _loose(loose, "")
+    owned = set[Tensor]().union(*map(held_by, models))
+    tensors = [*facts.stored_by_pyro.values(), *facts.leaves]  # the store first, since Pyro's optimizers have no order
+    if loose := dict.fromkeys(tensor for tensor in tensors if tensor not in owned and tensor.trainable and tensor.name):
+        chosen["tensors outside any model"] = Thing.holding(loose, "")
     for optimizer in optimizers:
         if orphans := [tensor for tensor in optimizer.parameters if not tensor.name]:
-            chosen[f"parameters that only `{optimizer.name}` still holds"] = _loose(orphans, "")
+            chosen[f"parameters that only `{optimizer.name}` still holds"] = Thing.holding(orphans, "")
     return chosen
-
-
-def _loose(tensors: Iterable[Tensor], type_name: str) -> Thing:
-    return Thing(type_name, {str(index): tensor for index, tensor in enumerate(tensors)}, is_container=True)
 
 
 def _own_kind(tensor: Tensor) -> str:
@@ -76,6 +72,12 @@ def _own_kind(tensor: Tensor) -> str:
 def held_by(thing: Thing) -> Held:
     if not isinstance(thing, Module):
         return {tensor: _own_kind(tensor) for tensor in thing.contents(Tensor)}
+    if thing.held is None:
+        thing.held = _held_by_module(thing)
+    return thing.held
+
+
+def _held_by_module(thing: Module) -> Held:
     held = {tensor: "buffers" for module in thing.tree for tensor in module.buffers.values()}
     held |= {tensor: "trainable" if tensor.requires_grad else "frozen" for tensor in thing.all_parameters}
     modules, seen = list(thing.tree), set(thing.tree)
@@ -94,18 +96,21 @@ def held_by(thing: Thing) -> Held:
 
 def share_of(part: Thing, held: Held) -> Held:
     """Those of a model's tensors that are in one of its parts."""
+    if isinstance(part, Module) and part.held is held:
+        return held
     below = [tensor for module in part.contents(Module) for tensor in held_by(module)]
     return {tensor: held[tensor] for tensor in [*below, *part.contents(Tensor)] if tensor in held}
 
 
 def mode_of(thing: Thing) -> str:
-    modules = [inner for module in thing.contents(Module) for inner in module.tree if inner.initialised]
-    modes = {"train" if module.training else "eval" for module in modules}
-    return " and ".join(sorted(modes, reverse=True))
+    modes = {inner.training for module in thing.contents(Module) for inner in module.tree if inner.initialised}
+    return " and ".join(word for word, is_training in (("train", True), ("eval", False)) if is_training in modes)
 
 
 def home_device(held: Held) -> str:
     """Where most of a model's own bytes are."""
+    if len(devices := {tensor.device for tensor in held}) == 1:
+        return devices.pop()
     weights: Counter[str] = Counter()
     registered = [tensor for tensor, kind in held.items() if kind not in ("unregistered", "attributes")]
     for tensor in registered or held:
@@ -117,7 +122,9 @@ class _Table:
     def __init__(self, root: Thing, holders: dict[Tensor, list[Optimizer]]) -> None:
         self._root = root
         self._held = held_by(root)
-        self._optimizers = dict.fromkeys(each for tensor in self._held for each in holders.get(tensor, ()))
+        self._optimizers = dict.fromkeys(
+            each for tensor, own in holders.items() if tensor in self._held for each in own
+        )
         self._device = home_device(self._held)
         self._opened = {root}
 

@@ -33,7 +33,7 @@ def survey(
 ) -> Facts:
     """`incidental` variables, such as those of loops, name an object only if nothing else does."""
     scanner = Scanner(AFTER_EACH_CELL if quick else ON_REQUEST)
-    with torch_private.no_torch_function(), _without_collections():
+    with torch_private.no_torch_function(), without_collections():
         facts = Facts({}, scanner.scan(asked), [], scanner.leaves)
         facts.variables = scanner.scan(variables)
         name_variables(facts.variables, incidental)
@@ -85,8 +85,8 @@ def _add_graphs(scanner: Scanner, facts: Facts, drawing: Drawing | None) -> None
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """A big graph makes enough objects to set off several passes over all of torch's, which find nothing."""
+def without_collections() -> Iterator[None]:
+    """A big graph or model makes enough objects to set off several passes over all of torch's, which find nothing."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

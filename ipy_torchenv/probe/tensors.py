@@ -9,12 +9,16 @@ import math
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 
 from ipy_torchenv.core.facts import Tensor
 from ipy_torchenv.torch_private import TENSOR_BASE, dense_parts, local_part
 
 _UNREADABLE = (RuntimeError, ValueError)  # nested tensors have no shape, some views no `grad_fn`
 _NOT_YET_SHAPED = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_NUMEL = TENSOR_BASE.numel
+_DEVICES: dict[torch.device, str] = {}
+_DTYPES: dict[torch.dtype, tuple[str, int]] = {}
 
 
 def read(tensor: torch.Tensor, attribute: str, default: Any = None) -> Any:
@@ -26,7 +30,7 @@ def read(tensor: torch.Tensor, attribute: str, default: Any = None) -> Any:
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
     sizes = None if issubclass(type(tensor), _NOT_YET_SHAPED) else read(tensor, "shape")
-    return tuple(sizes) if sizes is not None and all(type(size) is int for size in sizes) else None
+    return tuple(sizes) if sizes is not None and torch.SymInt not in map(type, sizes) else None
 
 
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -45,21 +49,36 @@ def storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
 
 
 def describe(tensor: torch.Tensor, type_name: str) -> Tensor:
-    shape, dtype = shape_of(tensor), read(tensor, "dtype")
-    own_shape = shape if (local := local_part(tensor)) is tensor else shape_of(local)
-    elements = 0 if own_shape is None else math.prod(own_shape)
-    is_leaf, retains_grad = read(tensor, "is_leaf", False), read(tensor, "retains_grad", False)
-    return Tensor(
-        type_name,
-        device=str(read(tensor, "device")),
-        dtype=str(dtype).removeprefix("torch."),
-        shape=shape,
-        elements=elements,
-        nbytes=elements * dtype.itemsize,
-        requires_grad=read(tensor, "requires_grad", False),
-        is_leaf=is_leaf,
-        is_parameter=issubclass(type(tensor), torch.nn.Parameter),
-        is_shard=own_shape != shape,
-        has_grad=(is_leaf or retains_grad) and read(tensor, "grad") is not None,  # any other `.grad` warns
-        retains_grad=retains_grad,
-    )
+    fact = Tensor(type_name, id(tensor))
+    if type(tensor) is not Parameter or tensor.is_nested:
+        return _describe_with_care(tensor, fact)
+    # Most are plain parameters, which answer at once and never raise.
+    fact.device = _DEVICES.get(device := tensor.device) or _DEVICES.setdefault(device, str(device))
+    fact.dtype, itemsize = _DTYPES.get(tensor.dtype) or _name_and_size(tensor.dtype)
+    fact.shape = tuple(tensor.shape)
+    fact.elements = elements = _NUMEL(tensor)
+    fact.nbytes = elements * itemsize
+    fact.requires_grad = tensor.requires_grad
+    fact.is_parameter = True
+    fact.is_leaf = tensor.is_leaf
+    fact.has_grad = fact.is_leaf and tensor.grad is not None
+    return fact
+
+
+def _describe_with_care(tensor: torch.Tensor, fact: Tensor) -> Tensor:
+    fact.device = _DEVICES.get(device := read(tensor, "device")) or _DEVICES.setdefault(device, str(device))
+    fact.dtype, itemsize = _DTYPES.get(dtype := read(tensor, "dtype")) or _name_and_size(dtype)
+    fact.shape = shape_of(tensor)
+    own_shape = fact.shape if (local := local_part(tensor)) is tensor else shape_of(local)
+    fact.is_shard = own_shape != fact.shape
+    fact.elements = 0 if own_shape is None else math.prod(own_shape)
+    fact.nbytes = fact.elements * itemsize
+    fact.requires_grad = read(tensor, "requires_grad", False)
+    fact.is_parameter = issubclass(type(tensor), Parameter)
+    fact.is_leaf, fact.retains_grad = read(tensor, "is_leaf", False), read(tensor, "retains_grad", False)
+    fact.has_grad = (fact.is_leaf or fact.retains_grad) and read(tensor, "grad") is not None  # any other `.grad` warns
+    return fact
+
+
+def _name_and_size(dtype: torch.dtype) -> tuple[str, int]:
+    return _DTYPES.setdefault(dtype, (str(dtype).removeprefix("torch."), dtype.itemsize))

@@ -62,7 +62,7 @@ def _tensors_in(frame: Frame) -> Iterator[tuple[str, Tensor]]:
         elif thing.is_container:
             unlike = {
                 (each.shape, each.device, each.dtype): (step, each)
-                for step, each in reversed(thing.members.items())
+                for step, each in reversed([*thing.members.items()])
                 if isinstance(each, Tensor)
             }
             yield from ((text + step, each) for step, each in reversed(unlike.values()))

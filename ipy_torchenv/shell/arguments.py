@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Container, Iterator
+from inspect import cleandoc
 from typing import Any, NamedTuple, TypeVar
 
-from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
 from ipy_torchenv.core.errors import TorchEnvError, unknown
@@ -27,20 +27,22 @@ OUTPUT = Option("-o", "Return the result object.")
 QUIET = Option("-q", "Display nothing.")
 
 OPTIONS: dict[str, dict[str, Option]] = {}
-_parsers: dict[str, ArgumentParser] = {}
 
 
 def takes(operands: str | None, meaning: str, *options: Option) -> Callable[[Magic], Magic]:
-    """Declares a magic's arguments once, for its help, its parser and tab completion."""
+    """Declares a magic's arguments once, for its help, its parser and tab completion.
+
+    IPython's `magic_arguments` would build a parser for each while loading, which takes a third of that time.
+    """
 
     def declare(magic: Magic) -> Magic:
         OPTIONS[magic.__name__] = {option.flag: option for option in options}
-        for option in reversed(options):
-            how = {"action": "append", "metavar": option.value} if option.value else {"action": "store_true"}
-            argument(option.flag, help=option.help, **how)(magic)
-        if operands:
-            argument("operands", nargs="?", metavar=operands, help=meaning)(magic)
-        _parsers[magic.__name__] = magic_arguments(magic.__name__)(magic).parser
+        spelt = {f"{option.flag} {option.value or ''}".strip(): option.help for option in options}
+        usage = [f"%{magic.__name__}", *(f"[{each}]" for each in (*spelt, operands) if each)]
+        entries = [f"  {name}\n      {text}" for name, text in ({operands: meaning} | spelt).items() if name]
+        magic.__doc__ = "\n\n".join(
+            [f"::\n\n  {' '.join(usage)}", cleandoc(magic.__doc__ or ""), "\n".join(["Arguments::\n", *entries])]
+        )
         return magic
 
     return declare
@@ -50,7 +52,8 @@ def parse(magic: str, line: str, variables: Container[str] = ()) -> tuple[Namesp
     """The options, wherever they stand, and the other words. `-x` is an operand if `x` is among `variables`."""
     options = OPTIONS[magic]
     words = list(_words(line))
-    given, rest = [], []
+    given: dict[str, Any] = {flag: None if option.value else False for flag, option in options.items()}
+    rest = []
     while words:
         word = words.pop(0)
         flag, equals, value = word.partition("=")
@@ -60,18 +63,18 @@ def parse(magic: str, line: str, variables: Container[str] = ()) -> tuple[Namesp
                 value += words.pop(0)
             if not value:
                 raise TorchEnvError(f"`{flag}` needs a value: {flag} {options[flag].value}")
-            given.append(f"{flag}={value}")
+            given[flag] = [*(given[flag] or []), value]
         elif flag in options and equals:
             raise TorchEnvError(f"`{flag}` takes no value")
         elif word in options or (re.fullmatch("-[a-z]+", word) and all(f"-{letter}" in options for letter in word[1:])):
-            given.append(word)
+            given |= dict.fromkeys([word] if word in options else (f"-{letter}" for letter in word[1:]), True)
         elif flag in ("-h", "--help"):
             raise TorchEnvError(f"`%{magic}?` shows the help")
         elif re.match("--[a-zA-Z]", word) or (re.fullmatch("-[a-zA-Z]+", word) and word[1:] not in variables):
             raise unknown("option", flag, options)
         else:
             rest.append(word)
-    return _parsers[magic].parse_args(given), " ".join(rest)
+    return Namespace(**{flag.lstrip("-").replace("-", "_"): value for flag, value in given.items()}), " ".join(rest)
 
 
 def only(options: Namespace, name: str) -> str:

@@ -69,8 +69,8 @@ def call(text: str, variables: Mapping[str, Any]) -> Call:
         and any(_is_apply(each) for each in ast.walk(node) if each is not node)
     ):
         # A Function further in must run at each pass, so the whole expression is a function of its tensors.
-        names = dict.fromkeys(each.id for each in ast.walk(node) if isinstance(each, ast.Name))
-        tensors = [name for name in names if type(variables.get(name)).__name__ in ("Tensor", "Parameter")]
+        used = dict.fromkeys(each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+        tensors = [name for name in used if type(variables.get(name)).__name__ in ("Tensor", "Parameter")]
         whole = evaluate(f"lambda {', '.join(tensors)}: {text}", variables)
         return Call(text, whole, [variables[name] for name in tensors], {}, tensors)
     if not isinstance(node, ast.Call):

@@ -19,7 +19,6 @@ from ipy_torchenv.shell.state_magics import StateMagics
 from ipy_torchenv.shell.watch_magics import TorchWatch
 from ipy_torchenv.state import registry, torch_import
 
-
 after_loading: list[Callable[[], object]] = []
 
 

@@ -43,7 +43,7 @@ class StateMagics(Magics):
         "DEVICE ...",
         "Devices in order of preference; the first available one is used.",
         Option(PLAIN, "Use torch's own default device, under which nothing is copied."),
-        Option("--move", "Also move what exists, as %%torch_move does."),
+        Option("--move", "Also move what exists, as %torch_move does."),
         OUTPUT,
         QUIET,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import re
 import warnings
@@ -50,8 +51,13 @@ def parse_file(path: str) -> Unit | None:
 
 def loop_targets(texts: Iterable[str]) -> set[str]:
     """The names that follow a `for`, found without parsing."""
-    headers = (header for text in texts for header in re.findall(r"^\s*for (.+?) in ", text, re.MULTILINE))
-    return {name for header in headers for name in re.findall(r"\w+", header)}
+    return set().union(*map(_loop_targets, texts))
+
+
+@functools.lru_cache(4096)
+def _loop_targets(text: str) -> frozenset[str]:
+    headers = re.findall(r"^\s*for (.+?) in ", text, re.MULTILINE)
+    return frozenset(name for header in headers for name in re.findall(r"\w+", header))
 
 
 def magic_call(node: ast.AST) -> tuple[str, str, str | None] | None:

@@ -1,0 +1,1 @@
+"""Benchmarks. Each figure is the median, over interleaved rounds in one process, of a ratio."""
