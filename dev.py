@@ -95,6 +95,7 @@ def lint() -> None:
     run_module("ruff", "check")
     run_module("ruff", "format", "--check")
     run_module("mypy")
+    run("lint-imports", "--no-cache")
     lock = LABEXTENSION / "package-lock.json"
     run_if_changed(LABEXTENSION / "node_modules" / "installed", [lock], "npm", "ci", cwd=LABEXTENSION)
     run("npm", "run", "--silent", "lint", cwd=LABEXTENSION)

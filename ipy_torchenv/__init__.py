@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ipy_torchenv.api.checking_backward import gradcheck
     from ipy_torchenv.api.devices import memory, move, set_device
     from ipy_torchenv.api.gradients import capture_grads, grads
-    from ipy_torchenv.api.inline_panel import torch_panel
     from ipy_torchenv.api.inspection import check, explain, params, why_grad
     from ipy_torchenv.api.pictures import Picture, graph
     from ipy_torchenv.api.records import recording
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from ipy_torchenv.api.settings import env, nograd, reset_env, set_env, using
     from ipy_torchenv.core.errors import CheckFailed, TorchEnvError
     from ipy_torchenv.core.findings import Finding, Location
+    from ipy_torchenv.panel.inline import torch_panel
 
 __version__ = "0.1.0"
 
@@ -78,7 +78,7 @@ __all__ = [
 
 _PUBLIC_MODULES = (
     *("core.errors", "core.findings", "api.results"),
-    *("api.settings", "api.devices", "api.inspection", "api.records", "api.inline_panel"),
+    *("api.settings", "api.devices", "api.inspection", "api.records", "panel.inline"),
     *("api.gradients", "api.checking_backward", "api.pictures"),
 )
 

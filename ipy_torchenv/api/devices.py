@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -46,9 +47,10 @@ def memory(*, free: bool = False) -> Memory:
 
 def switch_device(words: str, with_move: bool, caller: FrameType | None = None) -> Environment:
     if with_move:
-        with settings.using(device=words) as trial:  # so that a refusal of either leaves both as they were
-            notes = move_text.lines(move_named(trial["device"], {}, caller))
-        environment = settings.set_env(device=words)
+        with ExitStack() as until_switched:
+            with settings.using(device=words) as trial:  # so that a refusal of either leaves both as they were
+                notes = move_text.lines(_move(trial["device"], {}, caller, until_switched))
+            environment = settings.set_env(device=words)
     else:
         environment = settings.set_env(device=words)
         notes = _left_behind(environment["device"], caller)
@@ -56,18 +58,25 @@ def switch_device(words: str, with_move: bool, caller: FrameType | None = None) 
 
 
 def move_named(words: str, asked: Mapping[str, object], caller: FrameType | None = None) -> Move:
+    with ExitStack() as until_moved:
+        return _move(words, asked, caller, until_moved)
+
+
+def _move(words: str, asked: Mapping[str, object], caller: FrameType | None, until: ExitStack) -> Move:
     require_torch(for_mps=words.startswith("mps"))
-    from ipy_torchenv.probe import movable, objects
+    from ipy_torchenv.probe import movable, objects, threads
     from ipy_torchenv.state import devices
     from ipy_torchenv.state.move import carry_out
 
     name = devices.choose(words)
     if name == "meta":
         raise TorchEnvError("`meta` holds no values, so moving there would destroy them; nothing was moved")
+    if training := threads.training():
+        raise TorchEnvError(f"the thread `{training.thread}` is training; stop it first. Nothing was moved")
     variables = namespace.variables(caller)
     plan = movable.plan(name, variables, namespace.loop_variables(), asked)
     namespace.refuse_all({name: asked[name] for name in plan.empty})
-    done = carry_out(plan, [namespace.writable(caller), variables, asked, objects.pyro_store()])
+    done = carry_out(plan, [namespace.writable(caller), variables, asked, objects.pyro_store()], until)
     default = settings.env()["device"]
     is_news = not asked and done.device not in (default, f"{default}:0")
     return Move(**vars(replace(done, default_device=default * is_news)))

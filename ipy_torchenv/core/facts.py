@@ -99,6 +99,7 @@ class Tensor(Thing):
     requires_grad: bool = False
     is_leaf: bool = True
     is_parameter: bool = False
+    is_busy: bool = False  # another thread trains it, so it is taken to have a gradient, which is not read
     is_shard: bool = False  # its elements and bytes are those of this process, and its shape that of the whole
     has_grad: bool = False
     retains_grad: bool = False

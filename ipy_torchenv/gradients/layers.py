@@ -47,9 +47,15 @@ def find(asked: Mapping[str, object], variables: Mapping[str, object], incidenta
         Layer(path, {each.name or path[-1]: scanner.found[each.identity][0] for each in own})
         for start in starts
         for path, own in _layers_in(start, seen)
+        if not any(each.is_busy for each in own)
     ]
     empty = [name for name in asked if name not in roots or not any(_layers_in(roots[name], set()))]
-    return Found(layers, empty, [value for value, _ in scanner.found.values()], limits_met(scanner))
+    objects = [value for value, thing in scanner.found.values() if not (scanner.training and _is_busy(thing))]
+    return Found(layers, empty, objects, limits_met(scanner))
+
+
+def _is_busy(thing: Thing) -> bool:
+    return any(isinstance(each, Tensor) and each.is_busy for each in (thing, *thing.members.values()))
 
 
 def _layers_in(start: Thing, seen: set[Thing]) -> Iterator[tuple[tuple[str, ...], list[Tensor]]]:

@@ -16,8 +16,9 @@ from ipy_torchenv.probe import anchors, saved, tensors
 from ipy_torchenv.probe.objects import Scanner
 
 # What holds for a node or for any that it leads to. The higher bits are those of the leaves that it reaches.
-_FREED, _OVERWRITTEN, _HIDDEN = 1, 2, 4
-_FLAGS = 3
+_FREED, _OVERWRITTEN, _HIDDEN, _BUSY = 1, 2, 4, 8
+_FLAGS = 4
+_IS_BUSY = "another thread is training with this graph"
 _COPIES = ("ToCopyBackward0", "CopyBackwards")
 
 
@@ -66,17 +67,18 @@ class GraphWalker:
         """The leaves and saved tensors in the part of its graph that no earlier tensor has led to."""
         known = len(self.nodes)
         self.graph_of(tensor)
-        for node in reversed(self.nodes[known:]):
+        for number in reversed(range(known, len(self.nodes))):
+            node = self.nodes[number]
             if type(node).__name__ == "AccumulateGrad":
                 yield node.variable
-            elif torch_private.can_read_saved_tensors():
+            elif torch_private.can_read_saved_tensors() and number not in self.hidden:
                 yield from saved.held(node, self._slots[type(node)] or ())
             if torch_private.custom_function(node):
                 yield from (value for value in vars(node).values() if issubclass(type(value), torch.Tensor))
 
     def saved_bytes(self, among: range | set[int]) -> dict[int, int] | None:
         """By the first node that saved each storage, and without weights. None if they cannot be known."""
-        if not torch_private.can_read_saved_tensors():
+        if not torch_private.can_read_saved_tensors() or _IS_BUSY in self.hidden.values():
             return None
         left = dict(self._sizes)
         weights = [self.nodes[number].variable for number in self.leaves if number in among]
@@ -125,7 +127,7 @@ class GraphWalker:
                         elif length > run:
                             run = length
                     number = len(nodes)
-                    if slots.get(type(node), ()) is not None and (own := self._own(node, number, state & _FREED)):
+                    if slots.get(type(node), ()) is not None and (own := self._own(node, number, state)):
                         state |= own
                     numbers[node] = number
                     nodes.append(node)
@@ -142,23 +144,26 @@ class GraphWalker:
                 if parent is not child:
                     anchors.anchor(parent, child)
 
-    def _own(self, node: Any, number: int, known_freed: int) -> int:
+    def _own(self, node: Any, number: int, below: int) -> int:
         kind = type(node)
         if not (slots := self._slots.get(kind)):
-            return self._own_of_rare_kind(node, number, known_freed)
+            return self._own_of_rare_kind(node, number, below)
+        if below & _BUSY:
+            self.hidden[number] = _IS_BUSY
+            return _HIDDEN
         held = torch_private.plainly_saved(node, slots)
         if not held:
-            return self._examined(node, number, slots, by_kind=held is not None and bool(known_freed))
+            return self._examined(node, number, slots, by_kind=held is not None and bool(below & _FREED))
         if self._notes_saved:
             self._note_saved(number, held)
         return 0
 
-    def _own_of_rare_kind(self, node: Any, number: int, known_freed: int) -> int:
+    def _own_of_rare_kind(self, node: Any, number: int, below: int) -> int:
         kind = type(node)
         self._slots[kind] = ()
         if kind.__name__ == "AccumulateGrad":
             self.leaves[number] = self._scanner.tensor(node.variable)
-            return self.leaves[number].bit << _FLAGS
+            return self.leaves[number].bit << _FLAGS | _BUSY * self.leaves[number].is_busy
         if kind.__name__ == "CopySlices":
             self.hidden[number] = "torch does not show what an in-place write to a slice saved"
             return _HIDDEN
@@ -167,7 +172,7 @@ class GraphWalker:
             self.hidden[number] = f"torch {torch.__version__} cannot show saved tensors without running their hooks"
             return _HIDDEN
         self._slots[kind] = slots or None
-        return self._own(node, number, known_freed) if slots else 0
+        return self._own(node, number, below) if slots else 0
 
     def _examined(self, node: Any, number: int, slots: tuple[str, ...], *, by_kind: bool) -> int:
         """Asking about a freed slot costs an exception, so above a freed node it is done once for each kind."""

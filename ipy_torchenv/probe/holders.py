@@ -70,6 +70,7 @@ class _Books:
         self.blocks: dict[int, Block] = {}
         self.names: set[str] = set()
         self._values = {thing: value for value, thing in scanner.found.values()}
+        self._training = scanner.training
         self._graphs = GraphWalker(scanner)
 
     def enter(self, name: str, root: Thing, only_kind: str) -> None:
@@ -81,6 +82,9 @@ class _Books:
                     watch = torch_private.watch_storage(storage)
                     self.blocks[key] = Block(str(tensors.read(tensor, "device")), storage.nbytes(), watch, {})
                 self.blocks[key].claims[Claim(name, only_kind or kind)] = None
+
+    def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return None if self._training and self._training.covers(tensor) else tensors.gradient(tensor)
 
     def _held_by(self, root: Thing) -> Iterator[tuple[str, torch.Tensor]]:
         for thing in root.within():
@@ -95,12 +99,12 @@ class _Books:
 
     def _with_dependents(self, kind: str, tensor: torch.Tensor, grad_kind: str) -> Iterator[tuple[str, torch.Tensor]]:
         yield kind, tensor
-        gradient = tensors.gradient(tensor)
+        gradient = self._gradient(tensor)
         if gradient is not None:
             yield grad_kind, gradient
         for source in (tensor, gradient):
             for kept in self._graphs.newly_kept(source) if source is not None else ():
-                yield from (("graph", each) for each in (kept, tensors.gradient(kept)) if each is not None)
+                yield from (("graph", each) for each in (kept, self._gradient(kept)) if each is not None)
 
 
 def _holders(blocks: list[Block]) -> list[Holder]:

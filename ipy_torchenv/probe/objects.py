@@ -8,7 +8,7 @@ import types
 from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torch import nn
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing, index_step
-from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe import tensors, threads
 from ipy_torchenv.probe.classes import ClassView
 
 
@@ -26,13 +26,14 @@ class Limits(NamedTuple):
     library_depth: int = 2  # enough for `loader.dataset.tensors`, and stops short of all that a figure holds
 
 
-EVERYTHING = Limits(2_000_000, 2_000_000, 6)  # for a move and for memory, where a missed tensor matters
+EVERYTHING = Limits(200_000, 400_000, 6)  # for a move and for memory, where a missed tensor matters
 ON_REQUEST = Limits(20_000, 200_000)
 AFTER_EACH_CELL = Limits(1_000, 10_000)  # a replay buffer must not make every cell slow
 
 MOST_DEPTH = 64
 
 _INERT_FACTOR = 100  # numbers and strings are that much quicker to pass over
+_FEW = 100  # items, of which each may be worth a name though it is empty
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _INERT = (
     *(str, bytes, bytearray, int, float, complex, range, type, types.NoneType, property, staticmethod, classmethod),
@@ -56,6 +57,7 @@ class Scanner:
         self.found: dict[int, tuple[Any, Thing]] = {}  # holds each object, so that no id is reused meanwhile
         self.leaves: list[Tensor] = []
         self.cut_short: dict[Thing, str] = {}
+        self.training = threads.training()
         self._shards = torch_private.shards_of_gathered()
         self._classes: dict[int, ClassView | None] = {}
         self._pending: deque[tuple[Any, Thing, ClassView, int, int]] = deque()
@@ -74,7 +76,8 @@ class Scanner:
             return known[1]  # type: ignore[no-any-return]
         cls = type(value)
         view = None if cls is nn.Parameter else self._view(cls)
-        fact = tensors.describe(value, view.name if view else "Parameter" if cls is nn.Parameter else "Tensor")
+        name = view.name if view else "Parameter" if cls is nn.Parameter else "Tensor"
+        fact = tensors.describe(value, name, is_busy=self.training is not None and self.training.covers(value))
         if fact.requires_grad and fact.is_leaf:
             fact.place = len(self.leaves)
             self.leaves.append(fact)
@@ -113,12 +116,12 @@ class Scanner:
         return thing
 
     def _open(self, value: Any, thing: Thing, view: ClassView, depth: int, library_depth: int) -> None:
-        if isinstance(thing, Module):
+        if depth > MOST_DEPTH:
+            self.cut_short[thing] = f"what is nested more than {MOST_DEPTH} deep"
+        elif isinstance(thing, Module):
             self._open_module(value, thing, view, depth)
         elif isinstance(thing, Optimizer):
             self._open_optimizer(thing, view.attributes(value))
-        elif depth > MOST_DEPTH:
-            self.cut_short[thing] = f"what is nested more than {MOST_DEPTH} deep"
         elif self._opened >= self._limits.objects:
             self.cut_short[thing] = f"what lies beyond the first {self._limits.objects:,} objects"
         else:
@@ -130,9 +133,7 @@ class Scanner:
     def _items(self, value: Any, thing: Thing, view: ClassView) -> list[tuple[str, object]]:
         base: Any = next(base for base in CONTAINERS if issubclass(type(value), base))
         try:
-            values = dict.values(value) if base is dict else base.__iter__(value)
-            is_inert = not any(map(self._view, set(map(type, islice(values, _INERT_FACTOR * self._limits.items)))))
-            if is_inert and base.__len__(value) <= _INERT_FACTOR * self._limits.items:
+            if self._is_inert(value, base):
                 return []
             pairs = list(
                 islice(dict.items(value) if base is dict else enumerate(base.__iter__(value)), self._limits.items)
@@ -145,6 +146,22 @@ class Scanner:
         if base is tuple and len(view.fields) == len(pairs):
             return [(f".{name}", item) for name, (_, item) in zip(view.fields, pairs, strict=True)]
         return [(_key_step(key, position), item) for position, (key, item) in enumerate(pairs)]
+
+    def _is_inert(self, container: Any, base: Any) -> bool:
+        """Whether it holds only numbers and strings, or rows of them. That is known without a step in Python."""
+
+        def items() -> Iterable[Any]:
+            return dict.values(container) if base is dict else base.__iter__(container)
+
+        most = _INERT_FACTOR * self._limits.items
+        if base.__len__(container) > most:
+            return False
+        kinds = set(map(type, items()))
+        if base.__len__(container) > _FEW and (kinds <= {list, tuple} or kinds == {dict}):
+            inner = chain.from_iterable(map(dict.values, items()) if kinds == {dict} else items())
+            kinds = set(map(type, islice(inner, most)))
+            kinds |= {list} if any(True for _ in islice(inner, 1)) else set()
+        return not any(map(self._view, kinds))
 
     def _open_module(self, value: nn.Module, module: Module, view: ClassView, depth: int) -> None:
         # A model may have 10,000 of these, most with two parameters and nothing else.
@@ -164,7 +181,7 @@ class Scanner:
                 members |= (own := self._registered_tensors(cls, buffers))
                 module.buffers = own
             if type(children) is not dict or children:
-                parts = self._things(registered(cls, children), 0, 0)
+                parts = self._things(registered(cls, children), depth, 0)
                 module.children = {step: thing for step, thing in parts.items() if isinstance(thing, Module)}
                 members |= module.children
         others = {

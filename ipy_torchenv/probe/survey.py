@@ -55,7 +55,7 @@ def survey(
             facts.plain_default_device = torch_private.plain_default_device()
             facts.start_method = multiprocessing.get_start_method(allow_none=True) or ""
     facts.things = [thing for _, thing in scanner.found.values()]
-    facts.skipped = limits_met(scanner)
+    facts.skipped = limits_met(scanner, with_gradients=graphs)
     return facts
 
 
@@ -96,9 +96,10 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def limits_met(scanner: Scanner) -> list[str]:
+def limits_met(scanner: Scanner, *, with_gradients: bool = True) -> list[str]:
     places: dict[str, dict[str, None]] = {}
     for thing, limit in scanner.cut_short.items():
         *_, variable = thing.lineage()
         places.setdefault(limit, {})[thing.name if len(thing.name) < 60 else variable.name] = None
-    return [f"{limit}, in {quoted(list(names))}" for limit, names in places.items()]
+    busy = [scanner.training.limit] if scanner.training and with_gradients else []
+    return [*(f"{limit}, in {quoted(list(names))}" for limit, names in places.items()), *busy]

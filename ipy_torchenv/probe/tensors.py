@@ -48,8 +48,10 @@ def storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
         return []
 
 
-def describe(tensor: torch.Tensor, type_name: str) -> Tensor:
+def describe(tensor: torch.Tensor, type_name: str, *, is_busy: bool = False) -> Tensor:
     fact = Tensor(type_name, id(tensor))
+    if is_busy:
+        fact.is_busy = True
     if type(tensor) is not Parameter or tensor.is_nested:
         return _describe_with_care(tensor, fact)
     # Most are plain parameters, which answer at once and never raise.
@@ -61,7 +63,7 @@ def describe(tensor: torch.Tensor, type_name: str) -> Tensor:
     fact.requires_grad = tensor.requires_grad
     fact.is_parameter = True
     fact.is_leaf = tensor.is_leaf
-    fact.has_grad = fact.is_leaf and tensor.grad is not None
+    fact.has_grad = fact.requires_grad if is_busy else fact.is_leaf and tensor.grad is not None
     return fact
 
 
@@ -76,7 +78,8 @@ def _describe_with_care(tensor: torch.Tensor, fact: Tensor) -> Tensor:
     fact.requires_grad = read(tensor, "requires_grad", False)
     fact.is_parameter = issubclass(type(tensor), Parameter)
     fact.is_leaf, fact.retains_grad = read(tensor, "is_leaf", False), read(tensor, "retains_grad", False)
-    fact.has_grad = (fact.is_leaf or fact.retains_grad) and read(tensor, "grad") is not None  # any other `.grad` warns
+    if fact.is_leaf or fact.retains_grad:  # any other `.grad` warns
+        fact.has_grad = fact.requires_grad if fact.is_busy else read(tensor, "grad") is not None
     return fact
 
 

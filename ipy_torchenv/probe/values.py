@@ -27,8 +27,9 @@ def add_to(scanner: Scanner) -> None:
         fact.is_inference = TENSOR_BASE.is_inference(value)
         if fact.trainable or fact.is_parameter:
             fact.flags = flags(vars(value))
-            fact.values = state_of(value)
-            fact.gradient = state_of(tensors.read(value, "grad")) if fact.has_grad else "none"
+            if not fact.is_busy:
+                fact.values = state_of(value)
+                fact.gradient = state_of(tensors.read(value, "grad")) if fact.has_grad else "none"
     if any({"nan", "inf"} & {fact.values, fact.gradient} for fact in scanner.leaves):
         for value, fact in [pair for pair in found if not pair[1].values and pair[1].name][:MOST_SUSPECTS]:
             fact.values = state_of(value)

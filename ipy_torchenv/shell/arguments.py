@@ -6,13 +6,12 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Container, Iterator
 from inspect import cleandoc
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from IPython.display import display
 
 from ipy_torchenv.core.errors import TorchEnvError, unknown
-
-Magic = TypeVar("Magic", bound=Callable[..., Any])
+from ipy_torchenv.shell.refusals import Magic, leaving_no_frames
 
 _PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\s+|.""", re.DOTALL)
 
@@ -43,7 +42,7 @@ def takes(operands: str | None, meaning: str, *options: Option) -> Callable[[Mag
         magic.__doc__ = "\n\n".join(
             [f"::\n\n  {' '.join(usage)}", cleandoc(magic.__doc__ or ""), "\n".join(["Arguments::\n", *entries])]
         )
-        return magic
+        return leaving_no_frames(magic)
 
     return declare
 

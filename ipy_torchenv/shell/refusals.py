@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 from IPython.core.error import UsageError
 
 from ipy_torchenv.core.errors import CheckFailed, TorchEnvError
+
+Magic = TypeVar("Magic", bound=Callable[..., Any])
 
 _EARLIER = "ipy_torchenv_earlier_error"
 
@@ -28,6 +32,21 @@ def as_usage_errors() -> Iterator[None]:
     except CheckFailed as failure:
         setattr(failure, _EARLIER, last_user_error())
         raise
+
+
+def leaving_no_frames(magic: Magic) -> Magic:
+    """IPython keeps the last error, and the magic's own frame holds the objects that it was given."""
+
+    @functools.wraps(magic)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return magic(*args, **kwargs)
+        except (UsageError, CheckFailed) as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    return cast(Magic, call)
 
 
 def is_ours(error: BaseException) -> bool:

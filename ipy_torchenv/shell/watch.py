@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 MOST_LOOKS = 4  # in one cell; Pyro has an optimizer for each parameter
 
+_MAIN_THREAD = threading.main_thread().ident
 _MAY_BE_TORCHS = re.compile(r"(?i)tensor|grad|backward|NoneType|module|worker|pickle|not callable")
 
 
@@ -98,7 +99,11 @@ class Watch:
             self._speak_of({("nan", id(each)) for each in optimizers if first_step.has_nan(each, has_stepped=True)})
 
     def _before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self._stepped is not None and id(optimizer) not in self._stepped and not has_closure:
+        if threading.get_ident() != _MAIN_THREAD:
+            from ipy_torchenv.probe import threads
+
+            threads.note_step(optimizer)
+        elif self._stepped is not None and id(optimizer) not in self._stepped and not has_closure:
             self._first_step(optimizer, self._stepped)
 
     def _after_closure(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -109,7 +114,7 @@ class Watch:
         from ipy_torchenv import torch_private
         from ipy_torchenv.probe import first_step
 
-        if threading.current_thread() is not threading.main_thread() or torch_private.is_inside_torch():
+        if threading.get_ident() != _MAIN_THREAD or torch_private.is_inside_torch():
             return
         stepped[id(optimizer)] = weakref.ref(optimizer)
         self._session.note_step(optimizer)

@@ -42,6 +42,7 @@ def parse_body(body: str, to_python: Callable[[str], str], outer: Unit, first_li
 
 
 def parse_file(path: str) -> Unit | None:
+    linecache.checkcache(path)  # `%autoreload` does not
     python = "".join(linecache.getlines(path))
     try:
         return Unit(python, _parse(python), python.split("\n"), file=_short(path))

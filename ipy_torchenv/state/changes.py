@@ -12,7 +12,7 @@ import torch
 from ipy_torchenv.core.device_names import PLAIN
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.keys import KEYS
-from ipy_torchenv.state import devices, registry, torch_import
+from ipy_torchenv.state import devices, interrupts, registry, torch_import
 from ipy_torchenv.state.switches import SWITCHES, Restore, read_all
 
 
@@ -53,6 +53,7 @@ def prepare(request: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     return values, notes
 
 
+@interrupts.deferred()
 def apply(values: Mapping[str, str]) -> None:
     """Change the state until further notice."""
     before = read_all()
@@ -72,11 +73,16 @@ def apply(values: Mapping[str, str]) -> None:
 def applied(values: Mapping[str, str]) -> Iterator[None]:
     """Change the state for a block. Other keys keep what the block does to them."""
     earlier = {slot(key): _ours[slot(key)] for key in values if slot(key) in _ours}
-    with ExitStack() as undo:
-        for restore in _write(values).values():
-            undo.callback(restore)
-        undo.callback(lambda: _ours and _ours.update(earlier))
+    undo = ExitStack()
+    try:
+        with interrupts.deferred():
+            for restore in _write(values).values():
+                undo.callback(restore)
+            undo.callback(lambda: _ours and _ours.update(earlier))
         yield
+    finally:
+        with interrupts.deferred():
+            undo.close()
 
 
 def _write(values: Mapping[str, str]) -> dict[str, Restore]:
@@ -89,6 +95,7 @@ def _write(values: Mapping[str, str]) -> dict[str, Restore]:
     return restores
 
 
+@interrupts.deferred()
 def _give_back() -> None:
     """Restore the keys that still hold what we set; a later change by the user stands."""
     with ExitStack() as undo:

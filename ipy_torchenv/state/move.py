@@ -21,14 +21,17 @@ from ipy_torchenv.core.wording import size
 from ipy_torchenv.probe import tensors
 from ipy_torchenv.probe.movable import Item, Plan
 from ipy_torchenv.probe.references import References
-from ipy_torchenv.state import free, rebinding, transfer
+from ipy_torchenv.state import free, interrupts, rebinding, transfer
 
 
-def carry_out(plan: Plan, namespaces: Iterable[object]) -> MoveData:
-    """`namespaces` lead to all that may hold a tensor that has to be replaced by a new object."""
+def carry_out(plan: Plan, namespaces: Iterable[object], until: ExitStack) -> MoveData:
+    """`namespaces` lead to all that may hold a tensor that has to be replaced by a new object.
+
+    Once tensors begin to change, an interrupt waits until `until` closes.
+    """
     try:
         with torch_private.no_torch_function():
-            return _Move(plan).run(namespaces)
+            return _Move(plan).run(namespaces, until)
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not OUT_OF_MEMORY.search(str(error)):
             raise
@@ -48,7 +51,7 @@ class _Move:
         self._stayed = list(plan.stayed)
         self._copies: dict[int, Tensor] = {}
 
-    def run(self, namespaces: Iterable[object]) -> MoveData:
+    def run(self, namespaces: Iterable[object], until: ExitStack) -> MoveData:
         items = self._plan.items
         # Under `%nograd --inference`, the copies would otherwise be tensors that cannot be trained.
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
@@ -57,6 +60,7 @@ class _Move:
             moving = [item for item in items if id(item.tensor) in self._copies]
             told = [module for module, held in self._plan.modules if self._must_be_told(module, held)]
             moved = tuple(_totals(moving))
+            until.enter_context(interrupts.deferred())  # the copying, which takes the time, is done
             self._commit([item.tensor for item in moving], namespaces, undo)
             for module in told:
                 module.to(self._device)

@@ -40,7 +40,8 @@ def _moving(from_pretrained: Any) -> Any:
             loaded = load(cls, *args, **kwargs)
         finally:
             torch_private.set_default_device_mode(mode)
-        move.carry_out(movable.plan(mode.device, {}, (), {"model": loaded}), [loaded])
+        with ExitStack() as until_moved:
+            move.carry_out(movable.plan(mode.device, {}, (), {"model": loaded}), [loaded], until_moved)
         return loaded
 
     return classmethod(call)

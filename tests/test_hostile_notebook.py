@@ -1,0 +1,180 @@
+"""Every magic on a namespace that is as awkward as can be. None may run its code, fail or hang."""
+
+import re
+
+import pytest
+
+HOSTILE = """
+import collections, threading, warnings, weakref
+import torch as real
+import torch._lazy.ts_backend
+warnings.simplefilter("ignore")
+calls = []
+
+def trap(name):
+    def method(*arguments, **keywords):
+        calls.append(name)
+        raise RuntimeError(name)
+    return method
+
+TRAPS = {name: trap(name) for name in (
+    "__getattr__ __repr__ __str__ __format__ __len__ __iter__ __getitem__ __contains__ __bool__ __dir__ __reduce_ex__"
+    " items values keys parameters named_parameters state_dict numel to"
+).split()}
+PROPERTIES = {name: property(trap(name)) for name in "__class__ weight grad device shape requires_grad".split()}
+
+class Meta(type):
+    __getattr__, __instancecheck__, __repr__ = trap("meta getattr"), trap("instancecheck"), trap("meta repr")
+
+def awkward(base, *arguments):
+    made = base.__new__(cls := Meta("Awkward", (base,), {}), *arguments)
+    base.__init__(made) if base is nn.Module else None
+    for name, value in (TRAPS | PROPERTIES | {"__eq__": trap("__eq__"), "__hash__": object.__hash__}).items():
+        if name != "__class__":
+            setattr(cls, name, value)
+    return made
+
+class Disguised:
+    __class__ = property(trap("__class__"))
+    __getattribute__ = trap("__getattribute__")
+
+class Spy(real.Tensor):
+    __torch_function__ = classmethod(trap("__torch_function__"))
+    __repr__, device, shape = trap("tensor repr"), property(trap("device")), property(trap("shape"))
+
+model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+model.register_forward_hook(lambda *_: calls.append("forward hook"))
+opt = real.optim.SGD(model.parameters(), lr=0.1)
+loss = model[1](model[0](real.ones(2))).sum()
+square = real.ones(2, 2)
+
+odd = [awkward(object), awkward(list), awkward(dict), awkward(nn.Module), Disguised(), weakref.proxy(nn.Linear(1, 1))]
+thing, odd_list, odd_dict, odd_module, disguised, dead_proxy = odd
+list.append(odd_list, real.ones(1))
+dict.__setitem__(odd_dict, thing, real.ones(1))
+model[0].extras = odd[:3] + odd[4:]
+
+cycle = [real.ones(1)]
+cycle.append(cycle)
+loop = nn.Module()
+loop.itself, loop.layer = loop, nn.Linear(1, 1)
+deep, deep_module = [real.ones(1)], nn.Linear(1, 1)
+for _ in range(10_000):
+    deep, deep_module = [deep], nn.ModuleList([deep_module])
+numbers, rows, many = [0] * 10_000_000, [[1, 2]] * 10_000_000, [square] * 10_000_000
+generator = (calls.append("generator") for _ in range(3))
+
+kinds = nn.ParameterDict({
+    "lazy": nn.UninitializedParameter(),
+    "sparse": square.to_sparse(),
+    "csr": square.to_sparse_csr(),
+    "nested": real.nested.nested_tensor([square, square[:1]]),
+    "jagged": real.nested.nested_tensor([square, square[:1]], layout=real.jagged),
+    "meta": square.to("meta"),
+    "empty": real.ones(0),
+})
+unbuilt = nn.LazyLinear(2)
+quantized = real.quantize_per_tensor(square, 0.1, 0, real.qint8)
+mkldnn = square.to_mkldnn() if real.backends.mkldnn.is_available() else None
+spy = square.clone().as_subclass(Spy)
+kinds.spy, kinds.quantized = spy, quantized
+torch = "a variable named torch"
+calls.clear()
+"""
+THREAD = """
+is_training = True
+def train():
+    while is_training:
+        busy_opt.zero_grad()
+        history[len(history) % 500] = busy(real.ones(2)).sum()
+        history[max(history)].backward(retain_graph=True) if len(history) == 1 else busy(real.ones(2)).sum().backward()
+        busy_opt.step()
+        busy.scratch = {number: real.ones(1) for number in range(5)}
+        history.clear() if len(history) > 400 else vars(busy).pop("scratch")
+busy, history = nn.Sequential(*(nn.Linear(2, 2) for _ in range(5))), {}
+busy_opt = real.optim.Adam(busy.parameters())
+trainer = threading.Thread(target=train)
+trainer.start()
+"""
+MAGICS = [
+    "%check_graph",
+    "%check_graph loss, kinds, odd, loop, deep_module",
+    "%%check_graph\nnn.Linear(2, 1)(square).sum().backward()",
+    "%torch_params",
+    "%torch_params kinds, odd_module, deep_module",
+    "%torch_mem",
+    "%torch_mem --free",
+    "%torch_device meta\n%torch_device cpu",
+    "%torch_env",
+    "%nograd\n%nograd off",
+    "%why_grad model --of loss",
+    "%why_grad kinds",
+    "%show_graph loss",
+    "%show_grads",
+    "%show_grads --of loss",
+    "%%show_grads\nloss.backward(retain_graph=True)",
+    "%gradcheck real.sin(square)",
+    "%torch_panel",
+    "%torch_watch record\n%torch_watch on",
+    "opt.step()",
+]
+
+
+@pytest.fixture(scope="module")
+def hostile(_module_kernel):
+    _module_kernel.ok("%load_ext ipy_torchenv\nfrom torch import nn")
+    _module_kernel.ok(HOSTILE)
+    _module_kernel.moved = _module_kernel.ok("%torch_move cpu").shown
+    assert _module_kernel.value("calls") == []
+    _module_kernel.ok(THREAD)
+    _module_kernel.ok("while not busy_opt.state: pass")
+    yield _module_kernel
+    assert _module_kernel.value("trainer.is_alive()")
+
+
+pytestmark = pytest.mark.xdist_group("hostile")
+
+
+@pytest.mark.parametrize("magic", MAGICS)
+def test_it_answers_and_runs_none_of_that_code(hostile, magic):
+    reply = hostile.ok(f"calls.clear()\n{magic}" if not magic.startswith("%%") else magic)
+    assert "which failed with" not in reply.shown
+    assert hostile.value("calls") == []
+
+
+def test_the_note_under_an_error_runs_none_either(hostile):
+    reply = hostile.run("(lambda thing, spy, dead_proxy: square @ real.ones(3))(thing, spy, dead_proxy)")
+    assert "ipy_torchenv:" not in reply.stderr
+    assert "`square`" in reply.shown
+    assert hostile.value("calls") == []
+
+
+def test_the_sidebar_survives_too(hostile):
+    hostile.ok("from ipy_torchenv.api import notebook\nsent = []")
+    hostile.ok("notebook.current.hub().receive(0, sent.append, {'type': 'watch', 'visible': True, 'open': {}})")
+    assert "model" in hostile.value("[each['label'] for each in sent[0]['state']['models']['shown']]")
+    hostile.ok("notebook.current.hub().forget(0)")
+    assert hostile.value("calls") == []
+
+
+@pytest.mark.parametrize("magic", ["%check_graph", "%torch_params", "%torch_mem", "%torch_move cpu", "%show_grads"])
+def test_it_names_the_limit_where_it_stops_short(hostile, magic):
+    shown = hostile.moved if magic == "%torch_move cpu" else hostile.ok(magic).shown
+    assert re.search("nested more than 64 deep, in .*`deep`", shown)
+    assert re.search("all but the first [0-9,]+ items, in .*`many`", shown)
+
+
+def test_what_another_thread_trains_is_not_read_and_not_moved(hostile):
+    assert "of what the thread `Thread-" in hostile.ok("%check_graph").shown
+    assert "is training; stop it first" in hostile.refusal("%torch_move cpu")
+    hostile.ok("gradients = %show_grads -o -q busy, model --of model(square).sum()")
+    assert hostile.value("[row.name for row in gradients.rows]") == ["model[0]", "model[1]"]
+
+
+def test_looking_again_and_again_at_what_a_thread_trains_does_not_crash(fresh_kernel):
+    """Without the care, torch 2.13 crashes within a few dozen looks."""
+    kernel = fresh_kernel
+    kernel.ok("%load_ext ipy_torchenv\nimport sys, threading, torch as real\nfrom torch import nn")
+    kernel.ok(f"sys.setswitchinterval(1e-4){THREAD}")
+    kernel.ok("for _ in range(40):\n    %check_graph -q\n    %torch_mem -q\n    %show_grads -q")
+    assert kernel.value("trainer.is_alive()")
