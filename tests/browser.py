@@ -50,10 +50,13 @@ def jupyter_server(folder):
         process = subprocess.Popen(command, cwd=folder / "root", env=variables, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + TIMEOUT
-        while "is running at" not in (log_text := (folder / "server.log").read_text()):
+        while not (written := "".join(path.read_text() for path in folder.glob("runtime/jpserver-*.json"))).endswith(
+            "}"
+        ):
+            log_text = (folder / "server.log").read_text()
             assert process.poll() is None and time.monotonic() < deadline, log_text
             time.sleep(0.1)
-        info = json.loads(next((folder / "runtime").glob("jpserver-*.json")).read_text())
+        info = json.loads(written)
         yield info["url"], info["token"]
     finally:
         process.terminate()

@@ -16,6 +16,7 @@ from ipy_torchenv.state import imports, move, registry
 from ipy_torchenv.state.device_mode import presence
 
 _MODULE = "transformers.modeling_utils"
+_KNOWN = ("cuda", "mps", "xpu")  # it may refuse to load onto any other
 
 
 def install(until: ExitStack) -> None:
@@ -33,7 +34,11 @@ def _moving(from_pretrained: Any) -> Any:
         __tracebackhide__ = True
         mode = presence.in_this_thread()
         decides = torch_private.device_modes() == [mode] and mode.device.type != "meta"  # no `with torch.device(...)`
-        if not decides or importlib.util.find_spec("accelerate"):
+        if (
+            not decides
+            or "device_map" in kwargs
+            or (mode.device.type in _KNOWN and importlib.util.find_spec("accelerate"))
+        ):
             return load(cls, *args, **kwargs)
         try:
             torch.set_default_device(None)

@@ -1,0 +1,56 @@
+"""Runs the examples of the README and the manual, page by page, and compares what they show.
+
+A page's examples are its `python` and `ipython` blocks, and the HTML comments that start with `In [`. `...` in an output
+stands for anything. `test_rule_examples.py` runs those of the rules.
+"""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+from ipy_torchenv import torch_private
+from ipy_torchenv.shell import extension  # noqa: F401  (declares the magics)
+from ipy_torchenv.shell.arguments import OPTIONS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(i?python)\n(.*?)^```|^<!--\n(In \[.*?)^-->", re.DOTALL | re.MULTILINE)
+CELL = re.compile(r"^In \[(\d+)\]: (.*\n(?: +\.\.\.: .*\n)*)((?:(?!In \[).*\n)*)", re.MULTILINE)
+
+
+def cells(page):
+    """The number, the source, and the output or None."""
+    for language, shown, hidden in BLOCK.findall(page.read_text("utf-8")):
+        if language == "python":
+            yield 1, shown, None
+        for number, source, output in CELL.findall(hidden or shown):
+            yield int(number), re.sub(r"(?m)^ +\.\.\.: ", "", source), None if hidden else output
+
+
+@pytest.mark.skipif(not torch_private.can_read_saved_tensors(), reason="they show saved tensors")
+@pytest.mark.parametrize("page", [p for p in PAGES if p.stem != "rules" and any(cells(p))], ids=lambda page: page.stem)
+def test_the_examples_show_what_the_page_says(fresh_kernel, page):
+    for number, source, expected in cells(page):
+        fresh_kernel.ok(f"get_ipython().execution_count = {number}", silent=True)
+        reply = fresh_kernel.ok(source)
+        actual = f"{reply.shown}\n{reply.stdout}".strip() + "\n"
+        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        assert expected is None or doctest.OutputChecker().check_output(expected, actual, flags), actual
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_its_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_page_of_magics_has_each_with_all_its_options():
+    rows = dict(re.findall(r"(?m)^\| \[`%(\w+)(.*?)`\]", (ROOT / "docs" / "magics.md").read_text("utf-8")))
+    listed = {magic: {*re.findall(r"--[\w-]+", row), "-o", "-q"} for magic, row in rows.items()}
+    assert listed == {magic: set(options) for magic, options in OPTIONS.items()}
