@@ -29,6 +29,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "on_device" in item.fixturenames or item.path.stem in ("test_notebooks", "test_accelerators"):
             item.add_marker("device")
+        # A kernel takes seconds to start, so the tests that share one stay on one worker.
+        shares_a_kernel = "_module_kernel" in item.fixturenames and item.path.stem != "test_cases"
+        if shares_a_kernel and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ def _loaded(shared):
     shared.ok("del get_ipython().history_manager.input_hist_raw[1:]", store_history=False)
 
 
-@pytest.fixture(scope="module", params=second_devices.PARAMETERS)
+@pytest.fixture(scope="session", params=second_devices.PARAMETERS)
 def _device_kernel(request):
     with second_devices.kernel_with(request.param) as started:
         yield started

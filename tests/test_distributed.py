@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.xdist_group("distributed")
-
 START = """
 import ipyparallel
 cluster = ipyparallel.Cluster(n=2, controller_ip="127.0.0.1", log_level=40)

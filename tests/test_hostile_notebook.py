@@ -132,9 +132,6 @@ def hostile(_module_kernel):
     assert _module_kernel.value("trainer.is_alive()")
 
 
-pytestmark = pytest.mark.xdist_group("hostile")
-
-
 @pytest.mark.parametrize("magic", MAGICS)
 def test_it_answers_and_runs_none_of_that_code(hostile, magic):
     reply = hostile.ok(f"calls.clear()\n{magic}" if not magic.startswith("%%") else magic)

@@ -253,7 +253,6 @@ for _ in range(3):
     ),
 }
 pytestmark = [
-    pytest.mark.xdist_group("libraries"),  # they take long to import
     pytest.mark.parametrize("name", LIBRARIES),
     pytest.mark.parametrize("level", ["on", "record"]),
 ]

@@ -10,6 +10,14 @@ from notebook_runs import pytest_on, write
 SETUP = "import torch\nfrom torch import nn\nx = torch.ones(4, 2)\nmodel = nn.Linear(2, 1)"
 OPTIMIZER = "opt = torch.optim.SGD(model.parameters(), lr=0.1)"
 TRAIN = "for _ in range(2):\n    opt.zero_grad()\n    model(x).sum().backward()\n    opt.step()"
+HOLDING = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(1, 1)
+        self.part = {}
+net = Net()
+"""
 REBUILD = "model = nn.Linear(2, 1)"
 
 
@@ -47,11 +55,8 @@ def test_a_finding_fails_the_cell_that_shows_it_once(tmp_path):
         *(REBUILD, TRAIN, "pass"),
         (OPTIMIZER, "expect-stale-optimizer"),
         ("pass", "expect-stale-optimiser"),
-        (
-            "class Net(nn.Module): pass\nlayer = Net()\nlayer.others = [nn.Linear(1, 1)]",
-            "expect-unregistered-submodule",
-        ),
-        "layer.scale = torch.ones(1, requires_grad=True)",  # ignored
+        (HOLDING.format("[nn.Linear(1, 1)]"), "expect-unregistered-submodule"),
+        HOLDING.format("torch.ones(1, requires_grad=True)"),  # ignored
         "with torch.no_grad():\n    loss = model(x).sum()\nloss.backward()",
     )
     (tmp_path / "pytest.ini").write_text("[pytest]\ntorch_check_ignore = unregistered-tensor, zero-grad")
