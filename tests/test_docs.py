@@ -1,7 +1,7 @@
 """Runs the examples of the README and the manual, page by page, and compares what they show.
 
-A page's examples are its `python` and `ipython` blocks, and the HTML comments that start with `In [`. `...` in an output
-stands for anything. `test_rule_examples.py` runs those of the rules.
+A page's examples are its `python` and `ipython` blocks, and the HTML comments that start with `In [`. `...` in an
+output stands for anything. `test_rule_examples.py` runs those of the rules.
 """
 
 import doctest
