@@ -15,7 +15,7 @@ def text(result: GradcheckData) -> str:
 
 def html(result: GradcheckData) -> str:
     tone = _TONES[result.verdict]
-    head = f'<b style="color:{markup.COLOURS[tone]}">{result.verdict}</b> <b>{markup.prose(_headline(result))}</b>'
+    head = f'<b style="color:{markup.COLOURS[tone]}">{result.verdict}:</b> <b>{markup.prose(_headline(result))}</b>'
     lines = (markup.line(markup.prose(line), "margin-left:1.5em" * line.startswith(" ")) for line in _lines(result))
     return markup.page(markup.card(tone, markup.line(head), *lines))
 

@@ -35,7 +35,7 @@ def html(gradients: GradientsData) -> str:
     ]
     axis = (
         f'<div style="display:flex;justify-content:space-between;width:{_BAR_PIXELS}px;font-weight:normal">'
-        f"<span>{_power(low)}</span><span>norm, log scale</span><span>{_power(high)}</span></div>"
+        f"<span>{_power(low)}</span><span>log scale</span><span>{_power(high)}</span></div>"
     )
     table = markup.html_table([*_HEAD, axis, ""], rows, _FIGURES) if rows else ""
     closing = (markup.line(markup.prose(line)) for line in _closing(gradients))

@@ -19,7 +19,8 @@ _TONES = {"error": "#c21807", "warning": "#a34700", "hint": "#0b5cad", "plain": 
 _BORDERS = {"error": "#f0392b", "warning": "#f08000", "hint": "#2b8cf0"}
 _COPY = "#b05be0"
 _FONT = 'fontname="monospace", fontsize=10'
-_CAPTION_WIDTH = 104
+_CAPTION_WIDTH = 96
+_LOOSE_IN_A_ROW = 2
 
 
 def source(picture: PictureData) -> str:
@@ -50,8 +51,11 @@ class _Writer:
         yield from self._ties
         yield from map(_edge, self._picture.edges)
         loose = [f"b{box.key}" for box in self._picture.boxes if box.kind == "loose"]
-        if len(loose) > 1:
-            yield f"{' -> '.join(loose)} [style=invis];"
+        # In rows below the graph: beside it, they would be the first to be cut off in a narrow cell.
+        last = [f"b{box.key}" for box in self._picture.all_boxes() if box.kind != "loose" and not box.children][-1:]
+        for number, name in enumerate(loose):
+            above = last if number < _LOOSE_IN_A_ROW else [loose[number - _LOOSE_IN_A_ROW]]
+            yield from (f"{each} -> {name} [style=invis];" for each in above)
 
     def _nodes(self, boxes: Sequence[Box]) -> Iterator[str]:
         for box in boxes:
