@@ -85,6 +85,8 @@ def set_default_device_mode(mode: Any) -> None:
     if mode is not None:
         mode.__enter__()
         torch._GLOBAL_DEVICE_CONTEXT.device_context = mode
+    else:  # with None there, `get_default_device` raises on torch 2.6
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
 
 
 def keep_from_compiler(function: Function, *, with_callees: bool = False) -> Function:

@@ -14,6 +14,7 @@ import sys, torch
 if "pyro" in sys.modules:
     sys.modules["pyro"].clear_param_store()
 torch.set_default_device(None)
+vars(torch._GLOBAL_DEVICE_CONTEXT).clear()
 torch.set_grad_enabled(True)
 torch.set_default_dtype(torch.float32)
 torch.set_autocast_enabled("cpu", False)
@@ -57,7 +58,7 @@ def _loaded(shared):
     shared.ok("del get_ipython().history_manager.input_hist_raw[1:]", store_history=False)
 
 
-@pytest.fixture(scope="session", params=second_devices.PARAMETERS)
+@pytest.fixture(scope="module", params=second_devices.PARAMETERS)
 def _device_kernel(request):
     with second_devices.kernel_with(request.param) as started:
         yield started

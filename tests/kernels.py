@@ -6,6 +6,7 @@ import re
 import tempfile
 from dataclasses import dataclass, field
 
+import pytest
 from ipykernel.kernelspec import get_kernel_dict
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
@@ -83,6 +84,8 @@ class Kernel:
             code, output_hook=collect, timeout=TIMEOUT, stop_on_error=False, **options
         )["content"]
         reply.status, reply.number = answer["status"], answer.get("execution_count")
+        if "module 'torch.jit' has no attribute" in reply.traceback and "/ipy_torchenv/" not in reply.traceback[-1500:]:
+            pytest.skip("this torch has no TorchScript, which Pyro and PyTorch Geometric need too")
         reply.page = plain("".join(payload["data"]["text/plain"] for payload in answer.get("payload", [])))
         return reply
 

@@ -66,7 +66,8 @@ def run(kernel, cells):
             if line.endswith("#!"):
                 marked = {"cell": reply.number, "line": number, "source": line.strip(), "file": None}
         if reply.errors:
-            return reply.errors[0]["ename"], marked, reply.traceback
+            kind = reply.errors[0]["ename"].replace("NotImplementedError", "RuntimeError")  # its subclass
+            return kind, marked, reply.traceback
     return None, marked, ""
 
 

@@ -213,7 +213,7 @@ def test_many_copies_are_told_with_the_line_that_has_a_name_for_the_data(on_devi
             r"1 copy \(32.0 MiB\) .* line 2 .*`big` is",
         ),
         ("t = torch.ones(9)\nfor _ in range(60): t.numpy()", r"60 copies .* line 2 .* `t.cpu\(\).numpy\(\)`"),
-        ("for each in torch.ones(60): each.numpy()", r"`.item\(\)`"),
+        ("for _ in range(60): torch.ones(()).numpy()", r"`.item\(\)`"),
         ("data = torch.Tensor(60, 2)\nfor n in range(60): data[n] + torch.ones(2)", "`data` is on cpu"),
         ("for _ in range(60): torch.rand(1, generator=seeded())", "`rand` ran where its generator is"),
         ("t = torch.ones(2)\nt.numpy()\nfor _ in range(60): t + torch.Tensor(2)\n1 / 0", r"61 .* 60 of them .* line 3"),

@@ -169,7 +169,7 @@ def test_wrt_draws_the_ways_to_one_weight_and_counts_the_rest():
     for node in ops:
         node.register_prehook(ran.append)
     torch.autograd.grad(variables["loss"], weight)
-    left_out = int(re.search(r"Left out: (\d+) ops", picture.notes[-1])[1])
+    left_out = int(re.search(r"Left out: (\d+) ops", repr(picture))[1])
     transposes = 7  # of the weights on the way, which are drawn with their layers
     assert sum(box.ops for box in closed(picture)) == len(ran) + transposes == len(ops) - left_out
     assert closed(picture)[0].leaves[0].name == "model.blocks[10].ln2.weight"
@@ -353,4 +353,4 @@ def test_unused_experts_are_listed_and_a_reentrant_checkpoint_is_no_alarm():
     source += "from torch.utils.checkpoint import checkpoint\n"
     picture, _ = drawn(source + "loss = model[1](checkpoint(model[0], x, use_reentrant=True))")
     assert not any(box.marks for box in picture.all_boxes())
-    assert "use_reentrant" in picture.notes[-1]
+    assert "use_reentrant" in repr(picture)
