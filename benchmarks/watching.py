@@ -22,7 +22,7 @@ def train(steps):
 """
 # What is measured, the level, the cell, the steps and the rounds.
 RUNS = [
-    ("on, 5,000 steps", "on", "train({})", 5000, 11),
+    ("on, 500 steps", "on", "train({})", 500, 101),
     ("record, 5,000 steps", "record", "train({})", 5000, 11),
     ("record, the first 3 steps", "record", "train({})", 3, 200),
     ("detect_anomaly, 3 steps", "", "with torch.autograd.detect_anomaly(): train({})", 3, 200),

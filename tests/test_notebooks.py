@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import second_devices
+import torch
 from notebook_runs import pytest_on
 
 from ipy_torchenv import torch_private
@@ -31,6 +32,8 @@ def test_nbval_cannot_pass_it_falsely(notebook):
 @pytest.mark.parametrize("device", second_devices.FOR_NOTEBOOKS)
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_gives_its_stored_outputs_and_only_the_expected_findings(notebook, device, tmp_path):
+    if "pyro" in notebook.stem and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript, which Pyro needs")
     variables = second_devices.profile_with(device, tmp_path)
     run = pytest_on("--nbval", "--torch-device", device, "--torch-check", notebook, **variables)
     assert run.code == 0, run.output
