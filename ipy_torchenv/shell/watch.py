@@ -34,6 +34,7 @@ class Watch:
         self._session = session
         self._settings = settings  # has `level` and `muted`
         self._hooks = ExitStack()
+        self._awaits_closures = False
         self._cell = ExitStack()
         # None between cells.
         self._stepped: dict[int, weakref.ref[Optimizer]] | None = {} if session.runs_a_cell() else None
@@ -58,7 +59,7 @@ class Watch:
             from ipy_torchenv.state import step_hooks
 
             step_hooks.listen(self._before_step, self._hooks)
-            step_hooks.listen(self._after_closure, self._hooks, after=True)
+            self._awaits_closures = False
 
     def record_this_cell(self, then: Callable[[], object] | None = None) -> None:
         """`then` reports at its end, in place of all that would be said."""
@@ -103,6 +104,11 @@ class Watch:
             from ipy_torchenv.probe import threads
 
             threads.note_step(optimizer)
+        elif has_closure and not self._awaits_closures:  # only now, since a second hook slows every step
+            from ipy_torchenv.state import step_hooks
+
+            self._awaits_closures = True
+            step_hooks.listen(self._after_closure, self._hooks, after=True)
         elif self._stepped is not None and id(optimizer) not in self._stepped and not has_closure:
             self._first_step(optimizer, self._stepped)
 
