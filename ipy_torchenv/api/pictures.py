@@ -11,6 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from ipy_torchenv.api import inspection, namespace
+from ipy_torchenv.api.results import Shown
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.facts import Module, Tensor
 from ipy_torchenv.core.picture import PictureData
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _FORMATS = {".svg": "svg", ".png": "png", ".dot": "dot", ".gv": "dot"}
 
 
-class Picture(PictureData):
+class Picture(Shown, PictureData):
     """A graph, folded. A notebook shows it as an SVG, and a terminal as a text tree."""
 
     __repr__ = tree.text
@@ -55,9 +56,6 @@ class Picture(PictureData):
             return {"image/svg+xml": self.svg, "text/plain": repr(self)}
         except layout.NoLayout as advice:
             return {"text/plain": f"{self!r}\n{advice}"}
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
 
 
 def graph(
@@ -94,8 +92,8 @@ def graph_named(
     facts = evidence.facts
     assert facts.trace is not None
     _require_drawable(evidence, list(roots), list(focus), list(wrt))
-    findings, skipped = reporting.in_scope(evidence)
     scope = reporting.scope_of(evidence)
+    findings, skipped = reporting.in_scope(evidence, scope)
     unreached, frozen = outside_the_graph.unreached_and_frozen(evidence, facts.trace.leaves, scope)
     unreached = [each for each in unreached if each not in facts.trace.roots]
     if any(op.kind == "CheckpointFunction" for op in facts.trace.ops):

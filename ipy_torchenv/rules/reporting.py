@@ -26,10 +26,9 @@ def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
         skipped.append(f"{count(elsewhere, 'finding')} about other objects, which a check without arguments shows")
     tensors = evidence.asked_tensors()
     skipped += [f"the saved tensors of `{name}`: {t.graph.hidden}" for name, t in tensors if t.graph and t.graph.hidden]
-    findings = dict.fromkeys(_finding(rule, found) for rule, found in shown)
     unexplained = None if facts.asked or facts.error is None or facts.error in claimed else _headline(facts)
     return ReportData(
-        tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))),
+        tuple(_by_severity(shown)),
         tuple(_summary(facts, name, tensor) for name, tensor in tensors),
         _checked(facts),
         tuple(skipped),
@@ -39,12 +38,11 @@ def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
     )
 
 
-def in_scope(evidence: Evidence) -> tuple[list[Finding], list[str]]:
+def in_scope(evidence: Evidence, scope: set[Any]) -> tuple[list[Finding], list[str]]:
     """The findings about what was asked, and what was skipped in looking for them."""
-    skipped, scope = [*evidence.facts.skipped], scope_of(evidence)
+    skipped = [*evidence.facts.skipped]
     diagnoses = [pair for pair in _diagnoses(evidence, set(), skipped) if not scope.isdisjoint(pair[1].about)]
-    findings = dict.fromkeys(_finding(rule, found) for rule, found in diagnoses)
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)), skipped
+    return _by_severity(diagnoses), skipped
 
 
 def concerning(evidence: Evidence, tensors: Iterable[Tensor]) -> tuple[Finding, ...]:
@@ -70,6 +68,11 @@ def _diagnoses(evidence: Evidence, claimed: set[object], skipped: list[str]) -> 
             if claimed.isdisjoint(own or diagnosis.causes):
                 claimed.update(diagnosis.causes)
                 yield name, diagnosis
+
+
+def _by_severity(diagnoses: Iterable[tuple[str, Diagnosis]]) -> list[Finding]:
+    findings = dict.fromkeys(_finding(rule, found) for rule, found in diagnoses)
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def _finding(rule: str, found: Diagnosis) -> Finding:

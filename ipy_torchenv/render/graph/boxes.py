@@ -11,7 +11,7 @@ from ipy_torchenv.core.findings import Finding
 from ipy_torchenv.core.picture import Box, Edge, Leaf, Mark, PictureData, Tone
 from ipy_torchenv.core.trace import Op, Trace
 from ipy_torchenv.core.wording import count, listing, quoted, size
-from ipy_torchenv.render.graph import calls, labels, parts
+from ipy_torchenv.render.graph import calls, labels, opening, parts
 from ipy_torchenv.render.graph.opening import MOST_BOXES, Opening, View
 from ipy_torchenv.render.graph.parts import Part
 
@@ -48,7 +48,7 @@ class _Drawer:
         self._opening = Opening(self._parts, scene.view, self._blamed.values())
         self._keys = itertools.count()
         self._key_of: dict[Op, int] = {}
-        self._is_partly_freed = any(op.freed for op in self._ops) and any(op.saved_bytes for op in self._ops)
+        self._is_partly_freed = opening.is_partly_freed(self._ops)
         weighty = [part for part in self._opening.closed() if part.leaves]
         self._names_weights = len(weighty) <= _MOST_NAMED_LAYERS and all(map(_is_simple, weighty))
 
@@ -70,7 +70,7 @@ class _Drawer:
         )
 
     def _boxes(self, siblings: Iterable[Part], findings: Sequence[Finding]) -> list[Box]:
-        return [self._box(part, findings) for part in siblings if any(op.is_wanted for op in part.ops)]
+        return [self._box(part, findings) for part in opening.wanted(siblings)]
 
     def _box(self, part: Part, findings: Sequence[Finding]) -> Box:
         key, is_open = next(self._keys), part in self._opening.opened

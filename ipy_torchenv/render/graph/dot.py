@@ -155,8 +155,7 @@ def _table(lines: Sequence[str], table: str = ' cellpadding="0"', cell: str = ""
 
 def _text(text: str) -> str:
     """Graphviz reads a label twice: as XML, and then for `\\N` and entities."""
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-    return escape(shown, quote=False).replace("\\", "\\\\")
+    return escape(labels.printable(text), quote=False).replace("\\", "\\\\")
 
 
 def _bold(text: str) -> str:

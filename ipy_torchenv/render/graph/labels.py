@@ -57,9 +57,13 @@ def all_of(things: Iterable[Thing]) -> str:
     return clipped(", ".join(ranges(things)))
 
 
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def clipped(name: str) -> str:
     """On one line. The end of a long name says most."""
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+    shown = printable(name)
     return shown if len(shown) <= _LONGEST_NAME else f"{shown[:16]}…{shown[17 - _LONGEST_NAME :]}"
 
 

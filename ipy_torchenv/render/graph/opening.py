@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ipy_torchenv.core.facts import Thing
+from ipy_torchenv.core.trace import Op
 from ipy_torchenv.render.graph.parts import Part
 
 ONE_SCREEN = 13  # boxes
@@ -23,7 +24,7 @@ class Opening:
     def __init__(self, parts: list[Part], view: View, blamed: Iterable[Thing]) -> None:
         self.opened: set[Part] = set()
         self.is_capped = False
-        self._top = _wanted(parts)
+        self._top = wanted(parts)
         self._boxes = len(self._top)
         if view.depth is not None:
             self._to_depth(view.depth)
@@ -43,12 +44,12 @@ class Opening:
 
     def _closed(self, parts: Iterable[Part]) -> list[Part]:
         return [
-            each for part in _wanted(parts) for each in (self._closed(part.children) if part in self.opened else [part])
+            each for part in wanted(parts) for each in (self._closed(part.children) if part in self.opened else [part])
         ]
 
     def _open_all(self, parts: list[Part], most: int) -> bool:
         """All or none, so that parts of one rank look alike."""
-        added = sum(len(_wanted(part.children)) - 1 for part in parts)
+        added = sum(len(wanted(part.children)) - 1 for part in parts)
         if parts and self._boxes + added <= most:
             self.opened.update(parts)
             self._boxes += added
@@ -89,8 +90,12 @@ class Opening:
                 return
 
 
-def _wanted(parts: Iterable[Part]) -> list[Part]:
+def wanted(parts: Iterable[Part]) -> list[Part]:
     return [part for part in parts if any(op.is_wanted for op in part.ops)]
+
+
+def is_partly_freed(ops: Sequence[Op]) -> bool:
+    return any(op.freed for op in ops) and any(op.saved_bytes for op in ops)
 
 
 def _is_whole(part: Part) -> bool:
@@ -107,8 +112,7 @@ def _is_uneven(part: Part) -> bool:
     """Whether it has a second device, an overwritten tensor or the edge of a freed graph somewhere inside."""
     if len({op.device for op in part.ops}) > 1:
         return True
-    is_partly_freed = any(op.freed for op in part.ops) and any(op.saved_bytes for op in part.ops)
-    return not part.is_layer and (is_partly_freed or any(op.overwritten for op in part.ops))
+    return not part.is_layer and (is_partly_freed(part.ops) or any(op.overwritten for op in part.ops))
 
 
 def _holds(things: set[Thing]) -> Callable[[Part], bool]:
