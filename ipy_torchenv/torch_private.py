@@ -42,7 +42,7 @@ _SPARSE_PARTS = {
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
 }
 _storage_address: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_address"]
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _BREAK_TAKES_REASON = torch.__version__ >= "2.8"
 
 
@@ -194,7 +194,7 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This process's shard of a DTensor, whose own ops may wait for the others; or the tensor itself."""
-    if type(tensor) in _PLAIN_TENSORS or not type(tensor).__module__.startswith("torch.distributed."):
+    if type(tensor) in PLAIN_TENSORS or not type(tensor).__module__.startswith("torch.distributed."):
         return tensor
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -256,7 +256,7 @@ def plainly_saved(node: Any, slots: tuple[str, ...]) -> list[torch.Tensor] | Non
         for slot in slots:
             raw = getattr(node, slot)
             if (data := raw.data) is not None:
-                if type(data) not in _PLAIN_TENSORS:
+                if type(data) not in PLAIN_TENSORS:
                     return None
                 if data._version and raw.unpack_hook is None:
                     getattr(node, slot.removeprefix("_raw"))

@@ -31,9 +31,8 @@ def trace(
     order = _forward_order(walker)
     keys: list[Hashable] = [type(node) for node in nodes]
     for number, own in enumerate(inputs):
-        for each in own:
-            if each in leaves:
-                keys[number] = keys[number], each
+        if not leaves.keys().isdisjoint(own):
+            keys[number] = keys[number], *filter(leaves.__contains__, own)
     focused = [number for number, own in results.items() if any(each in focus for each in own)] if focus else []
     for trait in (walker.freed, walker.overwritten, wanted, focused):
         for number in trait or ():

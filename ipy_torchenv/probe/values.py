@@ -17,7 +17,6 @@ from ipy_torchenv.torch_private import TENSOR_BASE
 MOST_SUSPECTS = 500  # tensors that are searched for a NaN, once a parameter has one
 
 _DEFERRED = ("meta", "lazy", "xla")  # reading these would run what is pending, and may draw anew
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def add_to(scanner: Scanner) -> None:
@@ -42,7 +41,7 @@ def flags(attributes: dict[str, Any]) -> dict[str, bool]:
 def can_read(tensor: torch.Tensor) -> bool:
     """A subclass's sum may run the user's code, or start a collective."""
     return (
-        type(tensor) in _PLAIN
+        type(tensor) in torch_private.PLAIN_TENSORS
         and tensor.is_floating_point()
         and (tensor.is_cpu or (tensor.device.type not in _DEFERRED and not _is_capturing(tensor)))
     )
