@@ -23,6 +23,12 @@ def summary(tensor, **named):
     return ipy_torchenv.check(loss=tensor, **named).tensors[0]
 
 
+def printed_by(script):
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def outcome_of_backward(loss):
     try:
         loss.backward()
@@ -108,8 +114,8 @@ OPS = {
     )
 )
 def test_the_prediction_for_a_random_graph_is_what_backward_does(program):
-    leaves = [torch.ones(2, requires_grad=True) for _ in range(3)]
-    values = [leaf + 0 for leaf in leaves]
+    leaves = {name: torch.ones(2, requires_grad=True) for name in "abc"}
+    values = [leaf + 0 for leaf in leaves.values()]
     for op, first, second in program:
         a, b = values[-1 - first % len(values)], values[-1 - second % len(values)]
         if op == "write":
@@ -119,13 +125,14 @@ def test_the_prediction_for_a_random_graph_is_what_backward_does(program):
         else:
             values.append(OPS[op](a, b))
     loss = values[-1].sum()
-    for leaf in leaves:
-        leaf.grad = None
-    found = summary(loss)
+    for name in leaves:
+        leaves[name].grad = None
+    found = summary(loss, leaves=leaves)
     outcome = outcome_of_backward(loss)
     assert (found.backward == "ready") == (outcome == "ready"), (found.backward, outcome)
     if outcome == "ready":
-        assert found.parameters == sum(leaf.grad is not None for leaf in leaves)
+        fed = {f'leaves["{name}"]' for name in leaves if leaves[name].grad is not None}
+        assert {reach.owner for reach in found.owners} == fed
 
 
 @reads_saved
@@ -205,8 +212,7 @@ def test_a_graph_200_000_deep_is_checked_repeatedly_and_freed(step):
         assert watched() is None
         print("freed")
     """
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr
+    assert printed_by(script) == "freed\n"
 
 
 def test_a_deep_graph_survives_an_interrupted_check_backward_and_exit():
@@ -234,8 +240,25 @@ def test_a_deep_graph_survives_an_interrupted_check_backward_and_exit():
         loss.backward()
         print(leaf.grad.item())
     """
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout) == (0, "interrupted\n1.0\n"), done.stderr
+    assert printed_by(script) == "interrupted\n1.0\n"
+
+
+def test_gradcheck_survives_a_call_that_builds_a_deep_graph():
+    script = """
+        import torch, ipy_torchenv
+        from ipy_torchenv.gradients import checking
+        checking.MOST_SECONDS = 0  # it has walked the graph by the time it refuses
+        def deep(tip):
+            for _ in range(100_000):
+                tip = tip + 1
+            return tip
+        try:
+            ipy_torchenv.gradcheck(deep, torch.ones(1))
+        except ipy_torchenv.TorchEnvError:
+            pass
+        print("freed")
+    """
+    assert printed_by(script) == "freed\n"
 
 
 def test_a_custom_function_at_the_root_and_inside():

@@ -54,6 +54,10 @@ list.append(odd_list, real.ones(1))
 dict.__setitem__(odd_dict, thing, real.ones(1))
 model[0].extras = odd[:3] + odd[4:]
 
+unhashable = type("Unhashable", (Exception,), {"__hash__": None})()
+failure = awkward(AttributeError)
+failure.__cause__, type(failure).args, type(failure).obj = unhashable, PROPERTIES["weight"], PROPERTIES["weight"]
+
 cycle = [real.ones(1)]
 cycle.append(cycle)
 loop = nn.Module()

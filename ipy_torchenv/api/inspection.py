@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ipy_torchenv.api import namespace, notebook, records
 from ipy_torchenv.api.results import Chain, Explanation, Placement, Report
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.errors import CheckFailed, unknown
+from ipy_torchenv.core.errors import CheckFailed, message_of, unknown
 from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Tensor
 from ipy_torchenv.core.flow import Flow
 from ipy_torchenv.render import memory as render_memory
@@ -89,8 +89,7 @@ def why_grad_named(asked: Mapping[str, object], name: str, loss: str | None, cal
 
 def about_the_error(error: BaseException, ignored: Iterable[str]) -> tuple[list[Finding], tuple[str, ...]]:
     """The findings that explain the last error, and notes on it."""
-    words = " ".join(each for each in error.args if type(each) is str)
-    if vocabulary.OUT_OF_MEMORY.search(words):
+    if vocabulary.OUT_OF_MEMORY.search(message_of(error)):
         from ipy_torchenv.api.devices import memory_seen_by
 
         return [], render_memory.after_running_out(memory_seen_by(None, free=False))

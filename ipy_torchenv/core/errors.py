@@ -33,3 +33,8 @@ def unknown(kind: str, word: str, choices: Iterable[str], also: Iterable[str] = 
     if guess := nearest(word, [*listed, *also]):
         return TorchEnvError(f"unknown {kind} `{word}`; did you mean `{guess}`?")
     return TorchEnvError(f"unknown {kind} `{word}`" + (f"; choose from {', '.join(listed)}" if listed else ""))
+
+
+def message_of(error: BaseException) -> str:
+    """`str(error)` could run a `__str__` of the user's."""
+    return " ".join(each for each in vars(BaseException)["args"].__get__(error) if type(each) is str)

@@ -14,10 +14,10 @@ from torch.autograd.gradcheck import GradcheckError
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.gradcheck import Call, GradcheckData, Mismatch
-from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.core.wording import agree, quoted
 from ipy_torchenv.gradients import doubles, jacobians, untouched
 from ipy_torchenv.gradients.doubles import Problem
+from ipy_torchenv.probe.graph import nodes_behind
 
 MOST_SECONDS = 20
 
@@ -105,14 +105,6 @@ def _incoming(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [3 * values.to(each.device) for values, each in zip(drawn, outputs, strict=True)]
 
 
-def _custom_nodes(outputs: Sequence[torch.Tensor]) -> list[Any]:
-    def below(node: Any) -> list[Any]:
-        found = [each.grad_fn for each in outputs] if node is None else [each for each, _ in node.next_functions]
-        return [each for each in found if each is not None]
-
-    return [node for node in breadth_first(None, below) if torch_private.custom_function(node)]
-
-
 def _overwriting(problem: Problem, outputs: Sequence[torch.Tensor]) -> list[str]:
     found: dict[str, None] = {}
 
@@ -135,7 +127,7 @@ def _overwriting(problem: Problem, outputs: Sequence[torch.Tensor]) -> list[str]
         hooks.callback(node.register_hook(compare).remove)
 
     with ExitStack() as hooks:
-        for node in _custom_nodes(outputs):
+        for node in filter(torch_private.custom_function, nodes_behind(outputs)):
             watch(node, hooks)
         _backward(problem, outputs, _incoming(outputs), retain_graph=True)
     return list(found)

@@ -13,14 +13,15 @@ from typing import Any
 import executing
 
 from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.errors import message_of
 from ipy_torchenv.core.facts import Code, Frame, Raised, Thing, index_step
 from ipy_torchenv.core.user_code import is_user_file, is_user_module
-from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.probe.classes import place
 from ipy_torchenv.probe.objects import Scanner
 
 MOST_FRAMES = 60  # the innermost; a RecursionError has a thousand
 
+_MOST_KEPT = 60  # items of a container that are searched for errors
 _CONVERSIONS = vocabulary.DEVICE_MOVES | vocabulary.DTYPE_CASTS
 
 
@@ -30,25 +31,26 @@ def trail(error: BaseException) -> list[Code]:
 
 
 def describe(error: BaseException, scanner: Scanner) -> Raised:
-    # `str(error)` could run a `__str__` of the user's.
-    words = [argument for argument in error.args if type(argument) is str]
-    return Raised(type(error).__name__, " ".join(words), [_frame(entry, scanner) for entry in _entries(error)])
+    return Raised(type(error).__name__, message_of(error), [_frame(entry, scanner) for entry in _entries(error)])
 
 
 def left_by(last: BaseException) -> Iterator[object]:
     """All that an error, and those that led to it, keep alive."""
-
-    def earlier(error: BaseException) -> list[BaseException]:
-        return [other for other in (error.__cause__, error.__context__) if other is not None]
-
-    for error in breadth_first(last, earlier):
-        yield from error.args
-        if isinstance(error, AttributeError):
-            yield error.obj
-        for frame, _ in traceback.walk_tb(error.__traceback__):
+    pending, seen = [last], {id(last)}  # by id: one that is a dataclass has no hash
+    for error in pending:
+        fields = ("args", "__traceback__", "__cause__", "__context__")
+        arguments, entry, *earlier = (vars(BaseException)[name].__get__(error) for name in fields)
+        yield from arguments
+        if issubclass(type(error), AttributeError):
+            yield vars(AttributeError)["obj"].__get__(error)
+        for frame, _ in traceback.walk_tb(entry):
             is_shell = str(frame.f_globals.get("__name__")).partition(".")[0] in ("IPython", "ipykernel")
             if not is_shell and frame.f_locals is not frame.f_globals:
                 yield from frame.f_locals.values()
+        for other in earlier:
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                pending.append(other)
 
 
 def kept_errors(variables: Mapping[str, Any]) -> dict[str, list[object]]:
@@ -56,7 +58,7 @@ def kept_errors(variables: Mapping[str, Any]) -> dict[str, list[object]]:
     found = {}
     for name, value in variables.items():
         items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        errors = [each for each in islice(items, MOST_FRAMES) if issubclass(type(each), BaseException)]
+        errors = [each for each in list(islice(items, _MOST_KEPT)) if issubclass(type(each), BaseException)]
         if errors:
             found[name] = [held for error in errors for held in left_by(error)]
     return found

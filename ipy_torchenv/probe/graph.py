@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Graph, Overwritten, Tensor
 from ipy_torchenv.probe import anchors, saved, tensors
-from ipy_torchenv.probe.objects import Scanner
+from ipy_torchenv.probe.objects import ON_REQUEST, Scanner
 
 # What holds for a node or for any that it leads to. The higher bits are those of the leaves that it reaches.
 _FREED, _OVERWRITTEN, _HIDDEN, _BUSY = 1, 2, 4, 8
@@ -231,3 +231,12 @@ class GraphWalker:
         graph.nodes, graph.devices = len(among), tuple(sorted(self.devices(among)))
         by_node = self.saved_bytes(among)
         graph.saved_bytes = None if by_node is None else sum(by_node.values())
+
+
+def nodes_behind(results: Iterable[torch.Tensor]) -> list[Any]:
+    """Any walk of a graph must go through a `GraphWalker`, which anchors it."""
+    walker = GraphWalker(Scanner(ON_REQUEST))
+    with torch_private.no_torch_function():
+        for result in results:
+            walker.graph_of(result)
+    return walker.nodes

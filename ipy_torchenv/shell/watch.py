@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.display import display
 
 from ipy_torchenv.api import records
+from ipy_torchenv.core.errors import message_of
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.core.watching import LEVELS, SPOKEN_RULES
 from ipy_torchenv.state import registry, torch_import
@@ -154,8 +155,7 @@ class Watch:
         if not (is_new and isinstance(error, Exception) and torch_import.is_imported()):
             return None
         modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
-        words = " ".join(each for each in error.args if type(each) is str)
-        is_torchs = isinstance(error, RuntimeError | IndexError) or _MAY_BE_TORCHS.search(words)
+        is_torchs = isinstance(error, RuntimeError | IndexError) or _MAY_BE_TORCHS.search(message_of(error))
         return error if is_torchs or any(name.startswith("torch") for name in modules) else None
 
     def _explain(self, error: BaseException) -> None:
