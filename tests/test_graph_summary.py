@@ -127,7 +127,7 @@ def test_the_prediction_for_a_random_graph_is_what_backward_does(program):
     loss = values[-1].sum()
     for name in leaves:
         leaves[name].grad = None
-    found = summary(loss, leaves=leaves)
+    found = ipy_torchenv.check(loss).tensors[0]
     outcome = outcome_of_backward(loss)
     assert (found.backward == "ready") == (outcome == "ready"), (found.backward, outcome)
     if outcome == "ready":

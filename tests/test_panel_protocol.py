@@ -9,9 +9,9 @@ from kernels import TIMEOUT
 from ipy_torchenv.panel.protocol import MARKER, TARGET
 
 SCANS = """
-import ipy_torchenv.probe.survey as probe
-scans, survey = [], probe.survey
-probe.survey = lambda *args, **kwargs: scans.append(1) or survey(*args, **kwargs)
+from ipy_torchenv.probe.objects import Scanner
+scans, start = [], Scanner.__init__
+Scanner.__init__ = lambda *args: scans.append(1) or start(*args)
 """
 
 
@@ -88,7 +88,7 @@ def test_nothing_is_scanned_while_no_view_is_visible(kernel, connect):
     view.post("comm_close", data={})
     view.client.kernel_info(reply=True, timeout=TIMEOUT)
     assert kernel.value("len(scans)") == kernel.value("len(scans)") == 1
-    kernel.ok("probe.survey = survey")
+    kernel.ok("Scanner.__init__ = start")
 
 
 def test_a_large_model_arrives_folded_and_opens_by_pages(kernel, connect):

@@ -64,7 +64,7 @@ def move_named(words: str, asked: Mapping[str, object], caller: FrameType | None
 
 def _move(words: str, asked: Mapping[str, object], caller: FrameType | None, until: ExitStack) -> Move:
     require_torch(for_mps=words.startswith("mps"))
-    from ipy_torchenv.probe import movable, objects, threads
+    from ipy_torchenv.probe import movable, pyro_store, threads
     from ipy_torchenv.state import devices
     from ipy_torchenv.state.move import carry_out
 
@@ -76,7 +76,7 @@ def _move(words: str, asked: Mapping[str, object], caller: FrameType | None, unt
     variables = namespace.variables(caller)
     plan = movable.plan(name, variables, namespace.loop_variables(), asked)
     namespace.refuse_all({name: asked[name] for name in plan.empty})
-    done = carry_out(plan, [namespace.writable(caller), variables, asked, objects.pyro_store()], until)
+    done = carry_out(plan, [namespace.writable(caller), variables, asked, pyro_store.store()], until)
     default = settings.env()["device"]
     is_news = not asked and done.device not in (default, f"{default}:0")
     return Move(**vars(replace(done, default_device=default * is_news)))
@@ -132,11 +132,16 @@ def _left_behind(device: str, caller: FrameType | None) -> list[str]:
     """A model that meets only CPU data would go on running there without a word."""
     if device == "meta":
         return []
-    from ipy_torchenv.api.inspection import survey_models
+    from ipy_torchenv.probe import outline
 
     here = {device, f"{device}:0", "meta"}
-    models = survey_models({}, caller, quick=True).models
-    left = {model.name: each.device for model in models for each in model.all_tensors if each.device not in here}
+    with outline.of_models(namespace.variables(caller), namespace.loop_variables()) as seen:
+        left = {
+            model.name: tensor.device
+            for model in seen.models()
+            for tensor, kind in seen.held_by(model).items()
+            if tensor.device not in here and kind not in outline.OUTSIDE
+        }
     if not left:
         return []
     return [

@@ -115,9 +115,7 @@ def gather(
     current = notebook.current
     outputs = current.caches.outputs() if current and not quick else {}
     variables, incidental = namespace.variables(caller), flow.loop_variables()
-    facts = survey(
-        variables, asked, incidental=incidental, error=error, outputs=outputs, graphs=True, quick=quick, drawing=drawing
-    )
+    facts = survey(variables, asked, incidental=incidental, error=error, outputs=outputs, quick=quick, drawing=drawing)
     _require_torch_objects(asked, facts)
     link(flow, facts)
     evidence = Evidence(facts, flow, seen_to_step=current.stepped_optimizers() if current else {})
@@ -132,21 +130,13 @@ def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -
     if not torch_import.is_imported():
         namespace.refuse_all(asked)
         return Placement()
+    from ipy_torchenv.probe import outline
     from ipy_torchenv.probe.placement import placements
-    from ipy_torchenv.probe.survey import without_collections
 
-    with without_collections():
-        facts = survey_models(asked, caller)
-        _require_torch_objects(asked, facts)
-        models, skipped = placements(facts)
-    return Placement(tuple(models), (*facts.skipped, *skipped))
-
-
-def survey_models(asked: Mapping[str, object], caller: FrameType | None = None, *, quick: bool = False) -> Facts:
-    """The objects alone: no graph is walked and no source replayed."""
-    from ipy_torchenv.probe.survey import survey
-
-    return survey(namespace.variables(caller), asked, incidental=namespace.loop_variables(), quick=quick)
+    with outline.of_everything(namespace.variables(caller), asked, namespace.loop_variables()) as seen:
+        _require_torch_objects(asked, seen.facts)
+        models, skipped = placements(seen)
+    return Placement(tuple(models), (*seen.facts.skipped, *skipped))
 
 
 def rule_names(lists: Iterable[str]) -> list[str]:

@@ -54,6 +54,12 @@ class Thing:
             yield thing
             thing = thing.parent
 
+    @property
+    def variable(self) -> Thing:
+        """What its name begins with."""
+        *_, outermost = self.lineage()
+        return outermost
+
     def within(self) -> Iterator[Thing]:
         """Itself and everything that it holds, each once."""
         return breadth_first(self, lambda thing: thing.members.values())
@@ -94,6 +100,7 @@ class Tensor(Thing):
     device: str = ""
     dtype: str = ""
     shape: tuple[int, ...] | None = None
+    number: int = 1  # in an outline, one may stand for many that are alike, and has their sums
     elements: int = 0
     nbytes: int = 0
     requires_grad: bool = False
@@ -144,17 +151,17 @@ class Module(Thing):
     children: Mapping[str, Module] = _NONE
     plain: Mapping[str, Thing] = _NONE  # attributes that torch knows nothing of
     methods: Mapping[str, Code] = _NONE  # those of the user's own
-    held: dict[Tensor, str] | None = None  # kept for `probe.placement`
 
     @cached_property
     def tree(self) -> list[Module]:
-        found, seen = [self], {self}
-        for module in found:
-            for child in module.children.values():
-                if child not in seen:
-                    seen.add(child)
-                    found.append(child)
-        return found
+        """Itself and its parts, each once, in the order of torch's `modules()`."""
+        found: dict[Module, None] = {}
+        pending = [self]
+        while pending:
+            if (module := pending.pop()) not in found:
+                found[module] = None
+                pending += reversed([*module.children.values()])
+        return list(found)
 
     @cached_property
     def all_parameters(self) -> list[Tensor]:

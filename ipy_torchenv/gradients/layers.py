@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 
 from ipy_torchenv import torch_private
-from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing
-from ipy_torchenv.probe.naming import name_all, name_variables
-from ipy_torchenv.probe.objects import ON_REQUEST, Scanner, pyro_parameters
-from ipy_torchenv.probe.survey import limits_met
+from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
+from ipy_torchenv.core.garbage import without_collections
+from ipy_torchenv.probe.naming import name_all
+from ipy_torchenv.probe.objects import ON_REQUEST, Scanner
+from ipy_torchenv.probe.survey import scan_and_name
 
 
 class Layer(NamedTuple):
@@ -35,12 +36,10 @@ class Found(NamedTuple):
 def find(asked: Mapping[str, object], variables: Mapping[str, object], incidental: Container[str] = ()) -> Found:
     """With nothing asked, those of all models, and the loose tensors that learn."""
     scanner = Scanner(ON_REQUEST)
-    with torch_private.no_torch_function():
-        roots, known = scanner.scan(asked), scanner.scan(variables)
-        name_all(roots)
-        name_variables(known, incidental)
-        name_all(scanner.scan(pyro_parameters()))
-    facts = Facts(known, roots, [thing for _, thing in scanner.found.values()], scanner.leaves)
+    with torch_private.no_torch_function(), without_collections():
+        roots = scanner.scan(asked)
+        name_all(roots)  # as they were typed
+        facts = scan_and_name(scanner, variables, asked, incidental)
     starts = list(roots.values()) if asked else [*facts.models, *(leaf for leaf in facts.leaves if leaf.name)]
     seen: set[Thing] = set()
     layers = [
@@ -51,7 +50,7 @@ def find(asked: Mapping[str, object], variables: Mapping[str, object], incidenta
     ]
     empty = [name for name in asked if name not in roots or not any(_layers_in(roots[name], set()))]
     objects = [value for value, thing in scanner.found.values() if not (scanner.training and _is_busy(thing))]
-    return Found(layers, empty, objects, limits_met(scanner))
+    return Found(layers, empty, objects, scanner.limits_met())
 
 
 def _is_busy(thing: Thing) -> bool:

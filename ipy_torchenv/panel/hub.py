@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from ipy_torchenv.api import inspection, namespace, settings
 from ipy_torchenv.core.errors import TorchEnvError
-from ipy_torchenv.core.facts import Facts, Tensor
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.panel import protocol
 from ipy_torchenv.panel.ticker import Ticker
@@ -30,7 +29,6 @@ class Client:
     send: Callable[[dict[str, Any]], object]
     watch: protocol.Watch = field(default_factory=protocol.Watch)
     sent: dict[str, Any] = field(default_factory=dict)
-    shown: Facts | None = None  # what its models were last made from
 
 
 class Hub:
@@ -41,7 +39,6 @@ class Hub:
         self._requests: deque[tuple[Client, object]] = deque()
         self._sending = threading.RLock()
         self._uses_mps = False
-        self._surveyed: tuple[object, Facts] | None = None
         self._ticker = Ticker(self._send_memory)
         session.observers.append(self)
 
@@ -114,32 +111,30 @@ class Hub:
             for client in clients:
                 self._send(client, {"settings": None})
             return
-        from ipy_torchenv.panel import contents, tree
+        from ipy_torchenv.panel import contents
 
         shared = {"settings": contents.settings()}
-        facts = self._survey() if scan and any(client.watch.visible for client in clients) else None
         self._uses_mps |= shared["settings"]["device"]["value"].startswith("mps")
+        models = self._models([client for client in clients if scan and client.watch.visible])
         for client in clients:
             state: dict[str, Any] = dict(shared)
             if client.watch.visible:
                 state["check"] = contents.check(self._session.last_check, self._session.finished_cells())
-                if facts:
-                    if client.shown is not facts or "models" not in client.sent:
-                        state["models"], client.shown = tree.models(facts, client.watch.open), facts
-                    state["memory"] = self._memory()
+            if client in models:
+                state |= {"models": models[client], "memory": self._memory()}
             self._send(client, state)
 
-    def _survey(self) -> Facts:
-        """The last one, if the models look as they did then."""
-        from ipy_torchenv.probe import skim
+    def _models(self, clients: list[Client]) -> dict[Client, dict[str, Any]]:
+        if not clients:
+            return {}
+        from ipy_torchenv.panel import tree
+        from ipy_torchenv.probe import memory, outline
 
         variables = namespace.variables(None)
-        outline = [skim.outline(variables), namespace.loop_variables() & variables.keys()]
-        if self._surveyed is None or self._surveyed[0] != outline:
-            facts = inspection.survey_models({}, quick=True)
-            self._surveyed = outline, facts
-            self._uses_mps |= any(each.device.startswith("mps") for each in facts.of(Tensor))
-        return self._surveyed[1]
+        with outline.of_models(variables, namespace.loop_variables()) as seen:
+            on_mps = (each.device.startswith("mps") for model in seen.models() for each in seen.held_by(model))
+            self._uses_mps = self._uses_mps or any(on_mps) or memory.any_on_mps(variables.values())
+            return {client: tree.models(seen, client.watch.open) for client in clients}
 
     @guarded
     def _send_memory(self) -> None:

@@ -7,31 +7,31 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ipy_torchenv.core.facts import Facts, Module, Tensor, Thing
+from ipy_torchenv.core.facts import Module, Tensor, Thing
 from ipy_torchenv.core.wording import listing, shortened
-from ipy_torchenv.probe.placement import Held, held_by, home_device, mode_of, share_of
+from ipy_torchenv.probe.outline import OUTSIDE, Held, Outline, home_device
 
 FIRST_MODELS = 20
 MOST_PARTS = 5_000
 _LONGEST_LABEL = 120
 
 
-def models(facts: Facts, opened: Mapping[str, int]) -> dict[str, Any]:
-    found = [(model, held) for model in facts.models if (held := held_by(model))]
-    tree = _Tree(opened)
-    shown = [tree.model(model, held) for model, held in found[: opened.get("", FIRST_MODELS)]]
+def models(outline: Outline, opened: Mapping[str, int]) -> dict[str, Any]:
+    found, tree = outline.models(), _Tree(outline, opened)
+    shown = [tree.model(model) for model in found[: opened.get("", FIRST_MODELS)]]
     cut_short = [f"all but the first {MOST_PARTS:,} open parts"] * (tree.parts >= MOST_PARTS)
-    return {"shown": shown, "count": len(found), "skipped": [*facts.skipped, *cut_short]}
+    return {"shown": shown, "count": len(found), "skipped": [*outline.facts.skipped, *cut_short]}
 
 
 class _Tree:
-    def __init__(self, opened: Mapping[str, int]) -> None:
+    def __init__(self, outline: Outline, opened: Mapping[str, int]) -> None:
         self.parts = 0
+        self._outline = outline
         self._opened = opened
         self._held: Held = {}
 
-    def model(self, model: Module, held: Held) -> dict[str, Any]:
-        self._held = held
+    def model(self, model: Module) -> dict[str, Any]:
+        held = self._held = self._outline.held_by(model)
         counts = Counter[str]()
         for tensor, kind in held.items():
             counts[kind] += tensor.elements
@@ -39,13 +39,13 @@ class _Tree:
         if counts["unregistered"]:
             part["notes"].append(f"{counts['unregistered']:,} not registered")
         parameters = counts["trainable"] + counts["frozen"]
-        return part | {"mode": mode_of(model), "trainable": counts["trainable"], "parameters": parameters}
+        return part | {"mode": self._outline.mode_of(model), "trainable": counts["trainable"], "parameters": parameters}
 
     def _part(self, thing: Thing, label: str, parent_id: str, notes: list[str], home: str) -> dict[str, Any]:
         # Made from the name, so that what is open stays open when the model is built again.
         own_id = hashlib.blake2s(f"{parent_id}{label}".encode(errors="replace"), digest_size=6).hexdigest()
         shares = Counter[str]()
-        for tensor in share_of(thing, self._held):
+        for tensor in self._outline.share_of(thing, self._held):
             shares[tensor.device] += tensor.nbytes
         strays = sorted(shares.keys() - {home})
         if strays:
@@ -53,7 +53,7 @@ class _Tree:
                 f"mixed placement: also on {listing(strays)}" if len(shares) > 1 else f"not on {home}",
                 *notes,
             ]
-        members = _members(thing)
+        members = [pair for pair in self._outline.parts_of(thing).items() if _is_shown(pair[1])]
         self.parts += 1
         part = {
             "id": own_id,
@@ -68,15 +68,14 @@ class _Tree:
             home = next(iter(shares)) if len(shares) == 1 else home  # what is all elsewhere is marked once
             wanted = members[: min(self._opened[own_id], max(MOST_PARTS - self.parts, 0))]
             part["children"] = [
-                self._part(member, step, own_id, self._notes(thing, step), home) for step, member in wanted
+                self._part(member, step, own_id, self._notes(thing, step, member), home) for step, member in wanted
             ]
         return part
 
-    def _notes(self, holder: Thing, step: str) -> list[str]:
-        member = holder.members[step]
-        kinds = set(share_of(member, self._held).values())
+    def _notes(self, holder: Thing, step: str, member: Thing) -> list[str]:
+        kinds = set(self._outline.share_of(member, self._held).values())
         notes = []
-        if isinstance(holder, Module) and step in holder.plain and kinds & {"unregistered", "attributes"}:
+        if isinstance(holder, Module) and step in holder.plain and kinds.intersection(OUTSIDE):
             notes.append("not registered")
         elif kinds == {"buffers"} and isinstance(member, Tensor):
             notes.append("buffer")
@@ -87,12 +86,8 @@ class _Tree:
         return notes
 
 
-def _members(thing: Thing) -> list[tuple[str, Thing]]:
-    return [
-        (step, member)
-        for step, member in thing.members.items()
-        if any([member.contents(Module), member.contents(Tensor)])
-    ]
+def _is_shown(member: Thing) -> bool:
+    return bool(member.contents(Module) or member.contents(Tensor))
 
 
 def _type(thing: Thing) -> str:

@@ -31,8 +31,8 @@ class ClassView:
                 value = descriptor.__get__(instance)
                 if name != "__dict__":
                     found[name] = value
-                elif issubclass(type(value), dict):
-                    found.update((key, item) for key, item in list(dict.items(value)) if type(key) is str)
+                else:
+                    found.update(by_name(value))
         return found
 
     def attributes_uncopied(self, instance: object) -> dict[str, Any]:
@@ -80,6 +80,15 @@ class ClassView:
             if (name == "__dict__" and type(descriptor) is GetSetDescriptorType)
             or (type(descriptor) is MemberDescriptorType and (name == "__dict__" or not name.startswith("__")))
         }
+
+
+def entries(table: Any) -> list[tuple[Any, Any]]:
+    """Those of a dict, past its class's own methods; none for anything else."""
+    return list(dict.items(table)) if issubclass(type(table), dict) else []
+
+
+def by_name(table: Any) -> dict[str, Any]:
+    return {key: value for key, value in entries(table) if type(key) is str}
 
 
 def unwrapped_code(function: FunctionType) -> CodeType:

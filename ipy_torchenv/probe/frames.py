@@ -11,10 +11,12 @@ from types import FrameType
 
 import torch
 
+from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Code
 from ipy_torchenv.core.user_code import is_user_file
 from ipy_torchenv.probe.classes import ClassView, place
-from ipy_torchenv.probe.survey import survey
+from ipy_torchenv.probe.objects import AFTER_EACH_CELL, Scanner
+from ipy_torchenv.probe.survey import scan_and_name
 
 _is_users = functools.lru_cache(1024)(is_user_file)
 _texts: dict[str, tuple[list[str], str]] = {}
@@ -61,8 +63,9 @@ def notebook_name(tensor: torch.Tensor) -> tuple[str, str]:
     outermost = [*_users(sys._getframe(1))][-1:]
     variables = {name: value for frame in outermost for name, value in frame.f_globals.items() if name[:1] != "_"}
     variables.pop("Out", None)
-    fact = survey(variables, {"": tensor}, quick=True).asked[""]
-    return fact.name, [*fact.lineage()][-1].name
+    with torch_private.no_torch_function():
+        fact = scan_and_name(Scanner(AFTER_EACH_CELL), variables, {"": tensor}, ()).asked[""]
+    return fact.name, fact.variable.name
 
 
 def _users(frame: FrameType | None) -> Iterator[FrameType]:

@@ -11,14 +11,14 @@ import torch
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
+from ipy_torchenv.core.garbage import without_collections
 from ipy_torchenv.core.memory import TRACEBACK, Holder
-from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe import pyro_store, tensors
 from ipy_torchenv.probe.error import kept_errors, left_by
 from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
-from ipy_torchenv.probe.objects import EVERYTHING, Scanner, pyro_parameters
+from ipy_torchenv.probe.objects import EVERYTHING, Scanner
 from ipy_torchenv.probe.references import References
-from ipy_torchenv.probe.survey import limits_met
 
 _KINDS = ("variable", "gradients", "optimizer state", "optimized parameters", "graph", "output", "traceback")
 
@@ -49,11 +49,11 @@ def holdings(
     errors: Iterable[BaseException],
 ) -> Holdings:
     scanner = Scanner(EVERYTHING)
-    with torch_private.no_torch_function():
+    with torch_private.no_torch_function(), without_collections():
         roots = scanner.scan({name: _receiver(value) for name, value in variables.items()} | kept_errors(variables))
         name_variables(roots, incidental)
         roots = dict(sorted(roots.items(), key=lambda item: (item[0] in incidental, _remoteness(item[1]))))
-        roots |= scanner.scan({"Pyro's parameter store": list(pyro_parameters().values())})
+        roots |= scanner.scan({"Pyro's parameter store": list(pyro_store.parameters().values())})
         cached = scanner.scan({name: _receiver(value) for name, value in outputs.items()})
         failed = scanner.scan({TRACEBACK: [value for error in errors for value in left_by(error)]})
         name_all(roots | cached | failed)
@@ -62,7 +62,7 @@ def holdings(
             for name, root in group.items():
                 books.enter(name, root, kind)
     blocks = list(books.blocks.values())
-    return Holdings(blocks, _holders(blocks), [name for name in cached if name in books.names], limits_met(scanner))
+    return Holdings(blocks, _holders(blocks), [name for name in cached if name in books.names], scanner.limits_met())
 
 
 class _Books:

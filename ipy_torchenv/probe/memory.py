@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,10 @@ def usage(*, with_mps: bool) -> list[Usage]:
     if with_mps:
         found.append(Usage("mps", torch.mps.current_allocated_memory(), torch.mps.recommended_max_memory()))
     return [*found, Usage("cpu", psutil.Process().memory_info().rss, psutil.virtual_memory().total)]
+
+
+def any_on_mps(values: Iterable[Any]) -> bool:
+    return torch.backends.mps.is_built() and any(type(each) is torch.Tensor and each.is_mps for each in values)
 
 
 def started() -> Iterator[tuple[str, Any, int]]:

@@ -13,13 +13,13 @@ from torch.utils import data
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
+from ipy_torchenv.core.garbage import without_collections
 from ipy_torchenv.core.moves import Stayed
 from ipy_torchenv.core.walking import breadth_first
-from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe import pyro_store, tensors
 from ipy_torchenv.probe.naming import name_all, name_variables
-from ipy_torchenv.probe.objects import EVERYTHING, Scanner, pyro_parameters, pyro_store
+from ipy_torchenv.probe.objects import EVERYTHING, Scanner
 from ipy_torchenv.probe.references import References
-from ipy_torchenv.probe.survey import limits_met
 
 # Any other library may have its own idea of where its tensors are, and would fail if they went elsewhere.
 _OPEN_LIBRARIES = ("torch.distributions.", "pyro.", "torch_geometric.data.")
@@ -50,17 +50,17 @@ def plan(
 ) -> Plan:
     """For what is `asked` or, if that is empty, for all the variables."""
     scanner = Scanner(EVERYTHING)
-    with torch_private.no_torch_function():
+    with torch_private.no_torch_function(), without_collections():
         everything = scanner.scan(variables)
         name_variables(everything, incidental)
         named = scanner.scan(asked)
-        constraints = {"Pyro's constraints": getattr(pyro_store(), "_constraints", None)}
-        everything |= scanner.scan(pyro_parameters() | constraints)
+        constraints = {"Pyro's constraints": getattr(pyro_store.store(), "_constraints", None)}
+        everything |= scanner.scan(pyro_store.parameters() | constraints)
         name_all(named | everything)
         with_index = torch.empty(0, dtype=torch.uint8, device=device).device
         planner = _Planner(scanner, with_index, set(named.values()))
         planner.add(named if asked else everything)
-    planner.plan.skipped = limits_met(scanner)
+    planner.plan.skipped = scanner.limits_met()
     planner.plan.empty = [name for name in asked if name not in named or not _tensors_within(named[name])]
     return planner.plan
 

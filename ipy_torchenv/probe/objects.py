@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import keyword
-import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -15,9 +13,11 @@ import torch
 from torch import nn
 
 from ipy_torchenv import torch_private
-from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing, index_step
-from ipy_torchenv.probe import tensors, threads
+from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
+from ipy_torchenv.core.wording import quoted
+from ipy_torchenv.probe import optimizers, steps, tensors, threads
 from ipy_torchenv.probe.classes import ClassView
+from ipy_torchenv.probe.inert import Views
 
 
 class Limits(NamedTuple):
@@ -32,22 +32,13 @@ AFTER_EACH_CELL = Limits(1_000, 10_000)  # a replay buffer must not make every c
 
 MOST_DEPTH = 64
 
+_LONGEST_NAME = 60
 _INERT_FACTOR = 100  # numbers and strings are that much quicker to pass over
+_ROW_COST = 10  # and a row of them takes as long as that many
 _FEW = 100  # items, of which each may be worth a name though it is empty
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-_INERT = (
-    *(str, bytes, bytearray, int, float, complex, range, type, types.NoneType, property, staticmethod, classmethod),
-    *(types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.GeneratorType),
-    *(types.FrameType, types.TracebackType, BaseException, torch.dtype, torch.device, torch.autograd.graph.Node),
-)
-_INERT_PACKAGES = frozenset(
-    ["IPython", "ipykernel", "ipy_torchenv", "logging", "matplotlib", "numpy", "pandas", "pathlib", "traitlets"]
-)
-_BY_POSITION = (nn.Sequential, nn.ModuleList, nn.ParameterList)
 _BY_MODE = (*nn.Dropout.__bases__, *nn.BatchNorm1d.__bases__)
 _FREEZING = ("requires_grad", "require_grad", "requires_grad_", "trainable")
-_BY_KEY = (nn.ModuleDict, nn.ParameterDict)
-_USUAL_STEPS = {"weight": ".weight", "bias": ".bias"}
 
 
 class Scanner:
@@ -59,7 +50,7 @@ class Scanner:
         self.cut_short: dict[Thing, str] = {}
         self.training = threads.training()
         self._shards = torch_private.shards_of_gathered()
-        self._classes: dict[int, ClassView | None] = {}
+        self._view = Views().of
         self._pending: deque[tuple[Any, Thing, ClassView, int, int]] = deque()
 
     def scan(self, variables: Mapping[str, object]) -> dict[str, Thing]:
@@ -67,6 +58,12 @@ class Scanner:
         while self._pending:
             self._open(*self._pending.popleft())
         return roots
+
+    def finish(self) -> None:
+        """Called once all variables have been scanned, for a scanner that puts work off."""
+
+    def things(self) -> list[Thing]:
+        return [thing for _, thing in self.found.values()]
 
     def tensor(self, value: torch.Tensor) -> Tensor:
         if self._shards:
@@ -84,11 +81,13 @@ class Scanner:
         self.found[id(value)] = value, fact
         return fact
 
-    def _view(self, cls: type) -> ClassView | None:
-        if id(cls) not in self._classes:
-            view = ClassView(cls)
-            self._classes[id(cls)] = None if is_inert(cls, view) else view
-        return self._classes[id(cls)]
+    def limits_met(self, *, with_gradients: bool = True) -> list[str]:
+        """What has been left out, in words. The things must have their names by now."""
+        places: dict[str, dict[str, None]] = {}
+        for thing, limit in self.cut_short.items():
+            places.setdefault(limit, {})[thing.name if len(thing.name) < _LONGEST_NAME else thing.variable.name] = None
+        busy = [self.training.limit] if self.training and with_gradients else []
+        return [*(f"{limit}, in {quoted(list(names))}" for limit, names in places.items()), *busy]
 
     def _things(self, items: Iterable[tuple[str, object]], depth: int, library_depth: int) -> dict[str, Thing]:
         return {step: thing for step, value in items if (thing := self._thing(value, depth, library_depth)) is not None}
@@ -132,32 +131,33 @@ class Scanner:
 
     def _items(self, value: Any, thing: Thing, view: ClassView) -> list[tuple[str, object]]:
         base: Any = next(base for base in CONTAINERS if issubclass(type(value), base))
+        length, most = base.__len__(value), self._limits.items
+
+        def items() -> Iterable[Any]:
+            return dict.values(value) if base is dict else base.__iter__(value)
+
         try:
-            if self._is_inert(value, base):
+            if self._are_inert(items, length):
                 return []
-            pairs = list(
-                islice(dict.items(value) if base is dict else enumerate(base.__iter__(value)), self._limits.items)
-            )
+            if length > most:
+                self.cut_short[thing] = f"all but the first {most:,} items"
+                if self._are_inert(lambda: islice(items(), most), most):
+                    return []
+            pairs = list(islice(dict.items(value) if base is dict else enumerate(items()), most))
         except RuntimeError:
             self.cut_short[thing] = "what another thread was changing"
             return []
-        if base.__len__(value) > self._limits.items:
-            self.cut_short[thing] = f"all but the first {self._limits.items:,} items"
         if base is tuple and len(view.fields) == len(pairs):
             return [(f".{name}", item) for name, (_, item) in zip(view.fields, pairs, strict=True)]
-        return [(_key_step(key, position), item) for position, (key, item) in enumerate(pairs)]
+        return [(steps.to_item(key, position), item) for position, (key, item) in enumerate(pairs)]
 
-    def _is_inert(self, container: Any, base: Any) -> bool:
-        """Whether it holds only numbers and strings, or rows of them. That is known without a step in Python."""
-
-        def items() -> Iterable[Any]:
-            return dict.values(container) if base is dict else base.__iter__(container)
-
+    def _are_inert(self, items: Callable[[], Iterable[Any]], length: int) -> bool:
+        """Whether they are only numbers and strings, or rows of them. That is known without a step in Python."""
         most = _INERT_FACTOR * self._limits.items
-        if base.__len__(container) > most:
+        if length > (most // _ROW_COST if any(self._view(type(each)) for each in islice(items(), 1)) else most):
             return False
         kinds = set(map(type, items()))
-        if base.__len__(container) > _FEW and (kinds <= {list, tuple} or kinds == {dict}):
+        if length > _FEW and (kinds <= {list, tuple} or kinds == {dict}):
             inner = chain.from_iterable(map(dict.values, items()) if kinds == {dict} else items())
             kinds = set(map(type, islice(inner, most)))
             kinds |= {list} if any(True for _ in islice(inner, 1)) else set()
@@ -181,7 +181,7 @@ class Scanner:
                 members |= (own := self._registered_tensors(cls, buffers))
                 module.buffers = own
             if type(children) is not dict or children:
-                parts = self._things(registered(cls, children), depth, 0)
+                parts = self._things(steps.registered(cls, children), depth, 0)
                 module.children = {step: thing for step, thing in parts.items() if isinstance(thing, Module)}
                 members |= module.children
         others = {
@@ -196,7 +196,9 @@ class Scanner:
 
     def _registered_tensors(self, owner: type, table: Any) -> dict[str, Tensor]:
         return {
-            step: self.tensor(item) for step, item in registered(owner, table) if issubclass(type(item), torch.Tensor)
+            step: self.tensor(item)
+            for step, item in steps.registered(owner, table)
+            if issubclass(type(item), torch.Tensor)
         }
 
     def _add_plain(self, module: Module, view: ClassView, attributes: dict[str, Any], depth: int) -> None:
@@ -204,78 +206,20 @@ class Scanner:
         module.is_reentrant = type(checkpoint) is partial and checkpoint.keywords.get("use_reentrant") is True
         module.flags = {name: item for name in _FREEZING if type(item := attributes.get(name)) is bool}
         module.methods = view.methods
-        shared = {
-            name: item
-            for name, item in view.class_attributes.items()
-            if issubclass(type(item), (nn.Module, torch.Tensor, list))
-        }
-        module.plain = self._things(((f".{name}", item) for name, item in (shared | attributes).items()), depth, 0)
+        held = held_by_class(view) | attributes
+        module.plain = self._things(((f".{name}", item) for name, item in held.items()), depth, 0)
 
     def _open_optimizer(self, optimizer: Optimizer, attributes: dict[str, Any]) -> None:
-        groups = attributes.get("param_groups")
-        for group in groups if type(groups) is list else ():
-            held = _as_dict(group).get("params")
-            parameters = list(map(self.tensor, filter(_is_tensor, held if type(held) is list else ())))
+        for held, rate in optimizers.groups(attributes):
+            parameters = list(map(self.tensor, held))
             optimizer.parameters += parameters
-            if type(rate := _as_dict(group).get("lr")) in (int, float):
-                optimizer.rates |= dict.fromkeys(parameters, float(rate or 0))
-        for parameter, state in _entries(attributes.get("state")):
-            if _is_tensor(parameter):
-                kept = {key: self.tensor(item) for key, item in _as_dict(state).items() if _is_tensor(item)}
-                optimizer.state[self.tensor(parameter)] = kept
+            if rate is not None:
+                optimizer.rates |= dict.fromkeys(parameters, rate)
+        for parameter, state in optimizers.state(attributes):
+            optimizer.state[self.tensor(parameter)] = {key: self.tensor(item) for key, item in state.items()}
 
 
-def is_inert(cls: type, view: ClassView) -> bool:
-    """Whether objects of this class are not worth opening."""
-    return any(type.__subclasscheck__(base, cls) for base in _INERT) or view.module.partition(".")[0] in _INERT_PACKAGES
-
-
-def pyro_store() -> object:
-    """None unless the user has imported Pyro."""
-    module = sys.modules.get("pyro.poutine.runtime")
-    return vars(module).get("_PYRO_PARAM_STORE") if module else None
-
-
-def pyro_parameters() -> dict[str, object]:
-    """Pyro's global store, by the call that reads each entry."""
-    stored = _as_dict(getattr(pyro_store(), "_params", None))
-    return {f"pyro.param({index_step(name)[1:-1]})": value for name, value in stored.items()}
-
-
-def _is_tensor(value: object) -> bool:
-    return issubclass(type(value), torch.Tensor)
-
-
-def _entries(table: Any) -> list[tuple[Any, Any]]:
-    return list(dict.items(table)) if issubclass(type(table), dict) else []
-
-
-def _as_dict(table: Any) -> dict[str, Any]:
-    return {key: value for key, value in _entries(table) if type(key) is str}
-
-
-def _key_step(key: object, position: int) -> str:
-    if type(key) is str or type(key) is int:
-        return index_step(key)
-    parts = key if type(key) is tuple else (key,)
-    is_literal = all(type(part) in (str, int, float, bool, types.NoneType) for part in parts)
-    return f"[{key!r}]" if is_literal else f"[<key {position}>]"
-
-
-def registered(owner: type, table: Any) -> list[tuple[str, Any]]:
-    is_scripted = not issubclass(type(table), dict) and issubclass(owner, torch.jit.ScriptModule)
-    entries = list(table.items()) if is_scripted else _entries(table)
-    if issubclass(owner, _BY_KEY):
-        return [(_registered_step(owner, str(name), item), item) for name, item in entries]
-    return [(_USUAL_STEPS.get(name) or _registered_step(owner, str(name), item), item) for name, item in entries]
-
-
-def _registered_step(owner: type, name: str, item: object) -> str:
-    if name.isdecimal() and issubclass(owner, _BY_POSITION):
-        return f"[{name}]"
-    if issubclass(owner, _BY_KEY):
-        return index_step(name)
-    if name.isidentifier() and not keyword.iskeyword(name):
-        return f".{name}"
-    kind = "parameter" if issubclass(type(item), nn.Parameter) else "buffer" if _is_tensor(item) else "submodule"
-    return f".get_{kind}({index_step(name)[1:-1]})"
+def held_by_class(view: ClassView) -> dict[str, object]:
+    """The layers, tensors and lists that all its instances share."""
+    kinds = nn.Module, torch.Tensor, list
+    return {name: item for name, item in view.class_attributes.items() if issubclass(type(item), kinds)}

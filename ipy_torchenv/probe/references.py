@@ -14,7 +14,8 @@ import torch
 
 from ipy_torchenv.core.user_code import is_user_file
 from ipy_torchenv.probe.classes import ClassView
-from ipy_torchenv.probe.objects import CONTAINERS, is_inert
+from ipy_torchenv.probe.inert import Views
+from ipy_torchenv.probe.objects import CONTAINERS
 
 _PLAIN = frozenset([str, bytes, int, float, bool, type(None)])
 
@@ -26,7 +27,8 @@ class References:
         self.holders: list[Any] = []
         self.namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._through_globals = through_globals
-        self._views: dict[int, ClassView | None] = {}
+        self._views = Views()
+        self._met: set[ClassView] = set()
         seen: dict[int, object] = {}
         pending = list(roots)
         while pending:
@@ -49,15 +51,13 @@ class References:
             with contextlib.suppress(ValueError):  # not assigned yet
                 return [value.cell_contents]
             return ()
-        is_first = id(cls) not in self._views
-        if is_first:
-            view = ClassView(cls)
-            self._views[id(cls)] = None if is_inert(cls, view) else view
-        if (known := self._views[id(cls)]) is None:
+        if (view := self._views.of(cls)) is None:
             return ()
         self.holders.append(value)
-        methods = [item for item in known.class_attributes.values() if type(item) is FunctionType] if is_first else []
-        return [*known.attributes(value).values(), *methods, *_items(value)]
+        of_class = () if view in self._met else view.class_attributes.values()
+        self._met.add(view)
+        methods = [item for item in of_class if type(item) is FunctionType]
+        return [*view.attributes(value).values(), *methods, *_items(value)]
 
     def _inside_function(self, function: FunctionType) -> Iterable[object]:
         if not is_user_file(function.__code__.co_filename):

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import gc
-import json
 import multiprocessing
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Mapping
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Facts, Tensor, Thing
+from ipy_torchenv.core.garbage import without_collections
 from ipy_torchenv.core.trace import Drawing
-from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.probe import error as errors
-from ipy_torchenv.probe import values
+from ipy_torchenv.probe import pyro_store, values
 from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
-from ipy_torchenv.probe.objects import AFTER_EACH_CELL, ON_REQUEST, Scanner, pyro_parameters
+from ipy_torchenv.probe.objects import AFTER_EACH_CELL, ON_REQUEST, Scanner
 from ipy_torchenv.probe.trace import trace
 
 
@@ -27,35 +24,41 @@ def survey(
     incidental: Container[str] = (),
     error: BaseException | None = None,
     outputs: Mapping[str, object] | None = None,
-    graphs: bool = False,
     quick: bool = False,
     drawing: Drawing | None = None,
 ) -> Facts:
     """`incidental` variables, such as those of loops, name an object only if nothing else does."""
     scanner = Scanner(AFTER_EACH_CELL if quick else ON_REQUEST)
     with torch_private.no_torch_function(), without_collections():
-        facts = Facts({}, scanner.scan(asked), [], scanner.leaves)
-        facts.variables = scanner.scan(variables)
-        name_variables(facts.variables, incidental)
-        name_all(facts.asked)
-        stored = scanner.scan(pyro_parameters())
-        name_all(stored)
-        facts.stored_by_pyro = {
-            json.loads(call[len("pyro.param(") : -1]): each for call, each in stored.items() if isinstance(each, Tensor)
-        }
+        facts = scan_and_name(scanner, variables, asked, incidental)
         if error is not None:
             facts.error = errors.describe(error, scanner)
             for frame in [*facts.error.user_frames, *facts.error.frames]:
                 name_all(frame.variables | frame.operands, local=True)
-        if graphs:
-            _add_graphs(scanner, facts, drawing)
-            values.add_to(scanner)
-            facts.outputs = _cached(outputs or {})
-            facts.kept_errors = _cached(errors.kept_errors(variables))
-            facts.plain_default_device = torch_private.plain_default_device()
-            facts.start_method = multiprocessing.get_start_method(allow_none=True) or ""
-    facts.things = [thing for _, thing in scanner.found.values()]
-    facts.skipped = limits_met(scanner, with_gradients=graphs)
+        _add_graphs(scanner, facts, drawing)
+        values.add_to(scanner)
+        facts.outputs = _cached(outputs or {})
+        facts.kept_errors = _cached(errors.kept_errors(variables))
+        facts.plain_default_device = torch_private.plain_default_device()
+        facts.start_method = multiprocessing.get_start_method(allow_none=True) or ""
+    facts.things = scanner.things()  # also those that only a frame or a graph holds
+    facts.skipped = scanner.limits_met()
+    return facts
+
+
+def scan_and_name(
+    scanner: Scanner, variables: Mapping[str, object], asked: Mapping[str, object], incidental: Container[str]
+) -> Facts:
+    """The objects alone. The caller holds `no_torch_function()`."""
+    facts = Facts({}, scanner.scan(asked), [], scanner.leaves)
+    facts.variables = scanner.scan(variables)
+    stored = scanner.scan(pyro_store.by_key())
+    scanner.finish()
+    name_variables(facts.variables, incidental)
+    name_all(facts.asked)
+    name_all({pyro_store.call(key): each for key, each in stored.items()})
+    facts.stored_by_pyro = {key: each for key, each in stored.items() if isinstance(each, Tensor)}
+    facts.things = scanner.things()
     return facts
 
 
@@ -82,24 +85,3 @@ def _add_graphs(scanner: Scanner, facts: Facts, drawing: Drawing | None) -> None
     for value, fact in list(scanner.found.values()):
         if isinstance(fact, Tensor) and not fact.is_leaf and fact.graph is None:
             fact.graph = walker.graph_of(value)
-
-
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """A big graph or model makes enough objects to set off several passes over all of torch's, which find nothing."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def limits_met(scanner: Scanner, *, with_gradients: bool = True) -> list[str]:
-    places: dict[str, dict[str, None]] = {}
-    for thing, limit in scanner.cut_short.items():
-        *_, variable = thing.lineage()
-        places.setdefault(limit, {})[thing.name if len(thing.name) < 60 else variable.name] = None
-    busy = [scanner.training.limit] if scanner.training and with_gradients else []
-    return [*(f"{limit}, in {quoted(list(names))}" for limit, names in places.items()), *busy]

@@ -67,6 +67,16 @@ def describe(tensor: torch.Tensor, type_name: str, *, is_busy: bool = False) -> 
     return fact
 
 
+def describe_alike(device: torch.device, dtype: torch.dtype, requires_grad: bool | None, sizes: list[int]) -> Tensor:
+    """One fact for tensors with these numbers of elements."""
+    fact = Tensor("Tensor")
+    fact.device, fact.requires_grad = str(device), bool(requires_grad)
+    fact.dtype, itemsize = _DTYPES.get(dtype) or _name_and_size(dtype)
+    fact.number, fact.elements = len(sizes), sum(sizes)
+    fact.nbytes = fact.elements * itemsize
+    return fact
+
+
 def _describe_with_care(tensor: torch.Tensor, fact: Tensor) -> Tensor:
     fact.device = _DEVICES.get(device := read(tensor, "device")) or _DEVICES.setdefault(device, str(device))
     fact.dtype, itemsize = _DTYPES.get(dtype := read(tensor, "dtype")) or _name_and_size(dtype)
