@@ -46,10 +46,28 @@ PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _BREAK_TAKES_REASON = torch.__version__ >= "2.8"
 
 
+# Modes
+
+
 def no_torch_function() -> AbstractContextManager[Any]:
     """Keeps subclasses' `__torch_function__` and any mode out of attribute reads."""
     guard: AbstractContextManager[Any] = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)()
     return guard
+
+
+def no_autocast() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = torch._C._DisableAutocast()
+    return guard
+
+
+def is_inside_torch() -> bool:
+    """In a backward pass, a `torch.func` transform or a trace, where tensors and modes are not the user's."""
+    return (
+        torch._C._current_graph_task_id() != -1
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
 def function_modes() -> list[Any]:
@@ -89,6 +107,50 @@ def set_default_device_mode(mode: Any) -> None:
         vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
 
 
+# Backends
+
+
+def default_tensor_type_device() -> str:
+    """The device type chosen through the legacy `torch.set_default_tensor_type`."""
+    return str(getattr(torch._C, "_get_default_device", lambda: "cpu")())
+
+
+def start_lazy_backend() -> None:
+    """`lazy` is a second device with real values that every torch has. Starting it twice raises."""
+    with contextlib.suppress(RuntimeError):
+        importlib.import_module("torch._lazy.ts_backend").init()
+
+
+def xpu_is_built() -> bool:
+    return bool(getattr(torch._C, "_has_xpu", False))
+
+
+def custom_backend_name() -> str:
+    return str(getattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")())
+
+
+# Ops and compilers
+
+
+def schemas(name: str) -> list[Any]:
+    """The signatures of an ATen op."""
+    return list(torch._C._jit_get_schemas_for_operator(f"aten::{name}"))
+
+
+def flattened(values: list[Any], names: list[str]) -> tuple[list[str], list[Any], Callable[[list[Any]], Any]]:
+    """The items of nested containers with their names, and the way to put others in their place."""
+    pairs, shape = pytree.tree_flatten_with_path(values)
+    named = [path[0].get(names) + pytree.keystr(path[1:]) for path, _ in pairs]
+    return named, [leaf for _, leaf in pairs], lambda leaves: pytree.tree_unflatten(leaves, shape)
+
+
+def sum_of_norms(tensors: list[torch.Tensor]) -> float:
+    """A third of the time of `get_total_norm`, for small tensors."""
+    with torch.no_grad():
+        norms = torch._foreach_norm(tensors)
+        return float(torch.stack([norm.to(norms[0].device) for norm in norms]).sum())
+
+
 def keep_from_compiler(function: Function, *, with_callees: bool = False) -> Function:
     """Dynamo compiles any frame that starts below a compiled function. The public way out would import all of it."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -112,15 +174,24 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason) if _BREAK_TAKES_REASON else torch._dynamo.graph_break()
 
 
-def schemas(name: str) -> list[Any]:
-    """The signatures of an ATen op."""
-    return list(torch._C._jit_get_schemas_for_operator(f"aten::{name}"))
+def script_as(function: Any, op: str) -> Callable[[], object]:
+    """Lets TorchScript take a stand-in for the built-in that it wraps. Returns the way to undo that."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(function)] = op
+    return lambda: table.pop(id(function), None)
+
+
+# Tensors and their memory
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this is a view of, or itself."""
     base: torch.Tensor | None = TENSOR_BASE._base.__get__(tensor)
     return tensor if base is None else base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def carry_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -135,10 +206,6 @@ def retyped(data: torch.Tensor, cls: type[torch.Tensor], requires_grad: bool) ->
     return torch.Tensor._make_subclass(cls, data, requires_grad)
 
 
-def overrides_moving(cls: type[torch.nn.Module]) -> bool:
-    return cls.to is not torch.nn.Module.to or cls._apply is not torch.nn.Module._apply
-
-
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor itself, or the indices and values of a sparse one."""
     layout = TENSOR_BASE.layout.__get__(tensor)
@@ -147,32 +214,15 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [getattr(TENSOR_BASE, part)(TENSOR_BASE.detach(tensor)) for part in _SPARSE_PARTS[layout]]
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This process's shard of a DTensor, whose own ops may wait for the others; or the tensor itself."""
+    if type(tensor) in PLAIN_TENSORS or not type(tensor).__module__.startswith("torch.distributed."):
+        return tensor
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def storage_key(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
-
-
-def watch_storage(storage: torch.UntypedStorage) -> Any:
-    """Something whose `expired()` says whether the memory has been freed."""
-    return torch.multiprocessing.reductions.StorageWeakRef(storage)
-
-
-def default_tensor_type_device() -> str:
-    """The device type chosen through the legacy `torch.set_default_tensor_type`."""
-    return str(getattr(torch._C, "_get_default_device", lambda: "cpu")())
-
-
-def start_lazy_backend() -> None:
-    """`lazy` is a second device with real values that every torch has. Starting it twice raises."""
-    with contextlib.suppress(RuntimeError):
-        importlib.import_module("torch._lazy.ts_backend").init()
-
-
-def xpu_is_built() -> bool:
-    return bool(getattr(torch._C, "_has_xpu", False))
-
-
-def custom_backend_name() -> str:
-    return str(getattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")())
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, int] | None:
@@ -192,11 +242,30 @@ def storage_address(tensor: torch.Tensor) -> int:
         return 0
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's shard of a DTensor, whose own ops may wait for the others; or the tensor itself."""
-    if type(tensor) in PLAIN_TENSORS or not type(tensor).__module__.startswith("torch.distributed."):
-        return tensor
-    return getattr(tensor, "_local_tensor", tensor)
+def watch_storage(storage: torch.UntypedStorage) -> Any:
+    """Something whose `expired()` says whether the memory has been freed."""
+    return torch.multiprocessing.reductions.StorageWeakRef(storage)
+
+
+# Modules
+
+
+def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+    """A module's parameters, buffers and children from its `__dict__`, or None before `Module.__init__`."""
+    if (traced := attributes.get("_actual_script_module")) is not None:
+        attributes = vars(traced)
+    tables = attributes.get("_parameters"), attributes.get("_buffers"), attributes.get("_modules")
+    return None if tables[0] is None or tables[1] is None or tables[2] is None else tables
+
+
+@functools.cache
+def module_bookkeeping() -> frozenset[str]:
+    """The attributes that `Module.__init__` gives every module."""
+    return frozenset([*vars(torch.nn.Module()), "_actual_script_module"])
+
+
+def overrides_moving(cls: type[torch.nn.Module]) -> bool:
+    return cls.to is not torch.nn.Module.to or cls._apply is not torch.nn.Module._apply
 
 
 def shards_of_gathered() -> dict[int, torch.Tensor]:
@@ -212,30 +281,48 @@ def shards_of_gathered() -> dict[int, torch.Tensor]:
     return found
 
 
-def no_autocast() -> AbstractContextManager[Any]:
-    guard: AbstractContextManager[Any] = torch._C._DisableAutocast()
-    return guard
+def hooks_registered() -> int:
+    """How many hooks of any kind this process has registered so far."""
+    return torch.utils.hooks.RemovableHandle.next_id
 
 
-def flattened(values: list[Any], names: list[str]) -> tuple[list[str], list[Any], Callable[[list[Any]], Any]]:
-    """The items of nested containers with their names, and the way to put others in their place."""
-    pairs, shape = pytree.tree_flatten_with_path(values)
-    named = [path[0].get(names) + pytree.keystr(path[1:]) for path, _ in pairs]
-    return named, [leaf for _, leaf in pairs], lambda leaves: pytree.tree_unflatten(leaves, shape)
+# Nodes of the autograd graph
 
 
-def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
-    """A module's parameters, buffers and children from its `__dict__`, or None before `Module.__init__`."""
-    if (traced := attributes.get("_actual_script_module")) is not None:
-        attributes = vars(traced)
-    tables = attributes.get("_parameters"), attributes.get("_buffers"), attributes.get("_modules")
-    return None if tables[0] is None or tables[1] is None or tables[2] is None else tables
+def custom_function(node: Any) -> Any:
+    """The `torch.autograd.Function` behind a node, or None for a built-in op."""
+    return custom_function_of(type(node))
 
 
-@functools.cache
-def module_bookkeeping() -> frozenset[str]:
-    """The attributes that `Module.__init__` gives every module."""
-    return frozenset([*vars(torch.nn.Module()), "_actual_script_module"])
+def custom_function_of(node_type: type) -> Any:
+    return getattr(node_type, "_forward_cls", None)
+
+
+def moments(nodes: list[Any]) -> list[int]:
+    """When each was made, as a count of the ops of its thread."""
+    return [node._sequence_nr() for node in nodes]
+
+
+def output_shape(node: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, node._input_metadata[0].shape))
+    except (AttributeError, RuntimeError, IndexError):  # nested, or a custom function on an older torch
+        return None
+
+
+def output_devices(node: Any) -> list[str]:
+    try:
+        return [str(metadata.device) for metadata in node._input_metadata]
+    except (AttributeError, RuntimeError):  # older torch has none for a custom function
+        return []
+
+
+def edge_device(node: Any, number: int) -> torch.device | None:
+    """The device on which a node expects a gradient. Asking a custom function's node can crash an older torch."""
+    if custom_function(node) is not None and not can_read_saved_tensors():
+        return None
+    devices = output_devices(node)
+    return torch.device(devices[number]) if devices else None
 
 
 @functools.cache
@@ -281,72 +368,3 @@ def unpack_saved(node: Any, slot: str) -> None:
         getattr(node, slot.removeprefix("_raw"))
     elif not getattr(function, "clear_saved_tensors_on_access", False):
         node.saved_tensors  # noqa: B018
-
-
-def custom_function(node: Any) -> Any:
-    """The `torch.autograd.Function` behind a node, or None for a built-in op."""
-    return custom_function_of(type(node))
-
-
-def custom_function_of(node_type: type) -> Any:
-    return getattr(node_type, "_forward_cls", None)
-
-
-def moments(nodes: list[Any]) -> list[int]:
-    """When each was made, as a count of the ops of its thread."""
-    return [node._sequence_nr() for node in nodes]
-
-
-def output_shape(node: Any) -> tuple[int, ...] | None:
-    try:
-        return tuple(map(int, node._input_metadata[0].shape))
-    except (AttributeError, RuntimeError, IndexError):  # nested, or a custom function on an older torch
-        return None
-
-
-def edge_device(node: Any, number: int) -> torch.device | None:
-    """The device on which a node expects a gradient. Asking a custom function's node can crash an older torch."""
-    if custom_function(node) is not None and not can_read_saved_tensors():
-        return None
-    devices = output_devices(node)
-    return torch.device(devices[number]) if devices else None
-
-
-def is_inside_torch() -> bool:
-    """In a backward pass, a `torch.func` transform or a trace, where tensors and modes are not the user's."""
-    return (
-        torch._C._current_graph_task_id() != -1
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
-
-
-def sum_of_norms(tensors: list[torch.Tensor]) -> float:
-    """A third of the time of `get_total_norm`, for small tensors."""
-    with torch.no_grad():
-        norms = torch._foreach_norm(tensors)
-        return float(torch.stack([norm.to(norms[0].device) for norm in norms]).sum())
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def script_as(function: Any, op: str) -> Callable[[], object]:
-    """Lets TorchScript take a stand-in for the built-in that it wraps. Returns the way to undo that."""
-    table = torch.jit._builtins._get_builtin_table()
-    table[id(function)] = op
-    return lambda: table.pop(id(function), None)
-
-
-def hooks_registered() -> int:
-    """How many hooks of any kind this process has registered so far."""
-    return torch.utils.hooks.RemovableHandle.next_id
-
-
-def output_devices(node: Any) -> list[str]:
-    try:
-        return [str(metadata.device) for metadata in node._input_metadata]
-    except (AttributeError, RuntimeError):  # older torch has none for a custom function
-        return []

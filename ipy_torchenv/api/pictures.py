@@ -18,6 +18,7 @@ from ipy_torchenv.core.picture import PictureData
 from ipy_torchenv.core.trace import Drawing
 from ipy_torchenv.render.graph import boxes, dot, layout, tree
 from ipy_torchenv.render.graph.opening import View
+from ipy_torchenv.render.graph.scene import Scene
 from ipy_torchenv.state import torch_import
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ def graph_named(
         for op in facts.trace.ops:
             op.is_wanted = True
     view = View(depth, [facts.asked[name] for name in focus], towards)
-    scene = boxes.Scene(list(roots), facts, facts.trace, view, unreached, frozen, findings, skipped)
+    scene = Scene(list(roots), facts, facts.trace, view, unreached, frozen, findings, skipped)
     return Picture(**vars(boxes.picture(scene)))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from ipy_torchenv.core.findings import Finding
+from ipy_torchenv.core.plain_data import as_dict
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,4 @@ class ChainData:
         return next((link for link in self.links if link.holds is False), None)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "subject": self.subject,
-            "loss": self.loss,
-            "links": [asdict(link) for link in self.links],
-            "findings": [finding.to_dict() for finding in self.findings],
-        }
+        return as_dict(self)

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -162,6 +163,11 @@ class Module(Thing):
                 found[module] = None
                 pending += reversed([*module.children.values()])
         return list(found)
+
+    @cached_property
+    def neighbours(self) -> set[tuple[Module, Module]]:
+        """Each child with the next."""
+        return set(pairwise(self.children.values()))
 
     @cached_property
     def all_parameters(self) -> list[Tensor]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
+
+from ipy_torchenv.core.plain_data import as_dict
 
 Severity = Literal["error", "warning", "hint"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "hint")
@@ -40,7 +42,7 @@ class Finding:
         return self.rule, *self.subjects[:1], self.location.source if self.location else ""
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"subjects": list(self.subjects)}
+        return as_dict(self)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class TensorSummary:
     saved_bytes: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"owners": [asdict(owner) for owner in self.owners], "devices": list(self.devices)}
+        return as_dict(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,14 +85,7 @@ class ReportData:
         return all(finding.severity == "hint" for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "findings": [finding.to_dict() for finding in self.findings],
-            "tensors": [tensor.to_dict() for tensor in self.tensors],
-            "checked": list(self.checked),
-            "skipped": list(self.skipped),
-            "unexplained": self.unexplained,
-            "notes": list(self.notes),
-        }
+        return {key: value for key, value in as_dict(self).items() if key != "explaining"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,4 +97,4 @@ class ExplanationData:
     good: str
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return as_dict(self)

@@ -6,6 +6,7 @@ import ast
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ipy_torchenv.core.facts import Code, Thing
@@ -159,7 +160,16 @@ class Flow:
     skipped: list[str] = field(default_factory=list)
 
     def ops(self, *names: str) -> list[Value]:
-        return [value for value in self.values if value.op in names and value.kind is Kind.OP]
+        """In the order in which they were made. Only for a finished flow."""
+        return sorted((each for name in {*names} for each in self._ops.get(name, ())), key=lambda each: each.order)
+
+    @cached_property
+    def _ops(self) -> dict[str, list[Value]]:
+        found: dict[str, list[Value]] = {}
+        for value in self.values:
+            if value.kind is Kind.OP:
+                found.setdefault(value.op, []).append(value)
+        return found
 
     def loop_variables(self) -> set[str]:
         latest = {name: [b for b in value.bindings if b.name == name] for name, value in self.variables.items()}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from ipy_torchenv.core.plain_data import as_dict
 
 
 class Call(NamedTuple):
@@ -53,5 +55,4 @@ class GradcheckData:
         return self.verdict == "passed"
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {key: list(value) for key, value in asdict(self).items() if isinstance(value, tuple)}
-        return asdict(self) | lists | {"verdict": self.verdict}
+        return as_dict(self) | {"verdict": self.verdict}

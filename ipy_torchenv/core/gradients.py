@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, KeysView
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from ipy_torchenv.core.plain_data import as_dict
 
 Mark = Literal["", "not finite", "missing", "zero", "exploding", "vanishing", "frozen", "unread"]
 FAULTS: tuple[Mark, ...] = ("not finite", "missing", "zero", "exploding", "vanishing")
@@ -48,4 +50,4 @@ class GradientsData:
         return self.tensors.keys()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"origin": self.origin, "rows": [asdict(row) for row in self.rows], "notes": list(self.notes)}
+        return {"origin": self.origin, "rows": list(map(as_dict, self.rows)), "notes": list(self.notes)}

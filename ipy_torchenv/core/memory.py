@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from ipy_torchenv.core.placement import listed
+from ipy_torchenv.core.plain_data import as_dict
 
 TRACEBACK = "the last traceback"
 
@@ -55,7 +55,7 @@ class MemoryData:
         return None if allocated is None else max(allocated - held, 0)
 
     def to_dict(self) -> dict[str, Any]:
-        data: dict[str, Any] = listed(asdict(self))
+        data = as_dict(self)
         for device in data["devices"]:
             device["unexplained"] = self.unexplained(device["device"])
         return data

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from ipy_torchenv.core.placement import listed
+from ipy_torchenv.core.plain_data import as_dict
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,4 @@ class MoveData:
     default_device: str = ""  # given if everything was to move, and new tensors are made elsewhere
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(listed(asdict(self)))
+        return as_dict(self)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ipy_torchenv.core.findings import Finding
+from ipy_torchenv.core.plain_data import as_dict
 
 Tone = Literal["error", "warning", "hint", "plain"]
 
@@ -14,6 +15,10 @@ Tone = Literal["error", "warning", "hint", "plain"]
 class Mark(NamedTuple):
     tone: Tone
     text: str
+
+    @classmethod
+    def of(cls, finding: Finding) -> Mark:
+        return cls(finding.severity, f"{finding.severity}[{finding.rule}]")
 
 
 class Leaf(NamedTuple):
@@ -72,19 +77,4 @@ class PictureData:
         return [each for box in self.boxes for each in box.within()]
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "headline": self.headline,
-            "boxes": list(map(_as_dict, self.boxes)),
-            "edges": [edge._asdict() for edge in self.edges],
-            "devices": list(self.devices),
-            "nodes": self.nodes,
-            "saved_bytes": self.saved_bytes,
-            "notes": list(self.notes),
-            "findings": [finding.to_dict() for finding in self.findings],
-        }
-
-
-def _as_dict(box: Box) -> dict[str, Any]:
-    plain = {key: list(value) if type(value) is tuple else value for key, value in asdict(box).items()}
-    nested = {"leaves": [each._asdict() for each in box.leaves], "marks": [each._asdict() for each in box.marks]}
-    return plain | nested | {"children": list(map(_as_dict, box.children))}
+        return as_dict(self)

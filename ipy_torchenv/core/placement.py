@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
+
+from ipy_torchenv.core.plain_data import as_dict
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,4 @@ class PlacementData:
         return {model.name: model for model in self.models}[name]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"models": [listed(asdict(model)) for model in self.models], "skipped": list(self.skipped)}
-
-
-def listed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: listed(item) for key, item in value.items()}
-    return [listed(item) for item in value] if isinstance(value, tuple) else value
+        return as_dict(self)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 from collections.abc import Mapping
 from functools import cached_property
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
@@ -11,6 +10,7 @@ from typing import Any
 
 from ipy_torchenv.core.facts import Code
 from ipy_torchenv.core.user_code import is_user_module
+from ipy_torchenv.probe.places import place
 
 
 def _of_type(cls: type, name: str) -> Any:
@@ -97,10 +97,6 @@ def unwrapped_code(function: FunctionType) -> CodeType:
         seen.add(inner)
         function = inner
     return function.__code__
-
-
-def place(code: CodeType, line: int) -> Code:
-    return Code(code.co_filename, "".join(linecache.getlines(code.co_filename)), line, code.co_name)
 
 
 def _module_of(cls: type) -> str:

@@ -16,8 +16,8 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.errors import message_of
 from ipy_torchenv.core.facts import Code, Frame, Raised, Thing, index_step
 from ipy_torchenv.core.user_code import is_user_file, is_user_module
-from ipy_torchenv.probe.classes import place
 from ipy_torchenv.probe.objects import Scanner
+from ipy_torchenv.probe.places import place
 
 MOST_FRAMES = 60  # the innermost; a RecursionError has a thousand
 

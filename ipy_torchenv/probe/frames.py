@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import re
 import sys
 from collections.abc import Iterator
@@ -14,12 +13,12 @@ import torch
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Code
 from ipy_torchenv.core.user_code import is_user_file
-from ipy_torchenv.probe.classes import ClassView, place
+from ipy_torchenv.probe.classes import ClassView
 from ipy_torchenv.probe.objects import AFTER_EACH_CELL, Scanner
+from ipy_torchenv.probe.places import place
 from ipy_torchenv.probe.survey import scan_and_name
 
 _is_users = functools.lru_cache(1024)(is_user_file)
-_texts: dict[str, tuple[list[str], str]] = {}
 
 
 def innermost_of_user() -> FrameType | None:
@@ -29,17 +28,7 @@ def innermost_of_user() -> FrameType | None:
 def user_line(*, outermost: bool = False) -> Code | None:
     users = _users(sys._getframe(1))
     frame = next(iter([*users][-1:] if outermost else users), None)
-    return frame and _place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-
-
-def _place(file: str, line: int, function: str) -> Code:
-    """As `classes.place`, but the many places in one file share its text."""
-    lines = linecache.getlines(file)
-    if file not in _texts or _texts[file][0] is not lines:
-        if len(_texts) > 256:
-            _texts.clear()
-        _texts[file] = lines, "".join(lines)
-    return Code(file, _texts[file][1], line, function)
+    return frame and place(frame.f_code, frame.f_lineno)
 
 
 def users_locals() -> dict[str, object]:

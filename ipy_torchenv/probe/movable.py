@@ -198,5 +198,5 @@ def _tensors_within(thing: Thing) -> list[Tensor]:
 
 
 def _variable(thing: Thing) -> str:
-    name = [*thing.lineage()][-1].name
+    name = thing.variable.name
     return "Pyro's parameter store" if name.startswith(("pyro.param(", "Pyro's")) else name

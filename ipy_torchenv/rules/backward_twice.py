@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ipy_torchenv.core.facts import Raised, Thing
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Kind, Value
+from ipy_torchenv.rules.common.error_texts import SECOND_BACKWARD
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.shared_graph import Shared, find_shared, graph_behind, uses_weights
 
@@ -36,7 +37,7 @@ for x in torch.ones(3, 4):
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
-    error = evidence.raised("backward through the graph a second time")
+    error = evidence.raised(SECOND_BACKWARD)
     failed = evidence.failed_backward if error else None
     freeing = [each for each in evidence.backwards if not each.retains_graph and each is not failed]
     if error:

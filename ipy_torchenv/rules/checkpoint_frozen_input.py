@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from ipy_torchenv.core.facts import bits_of, union
 from ipy_torchenv.core.wording import count, quoted
+from ipy_torchenv.rules.common.error_texts import NO_GRAPH
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
-from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH, lost_gradients
+from ipy_torchenv.rules.common.lost_gradients import lost_gradients
 
 SUMMARY = "a reentrant checkpoint gets no input that requires grad, so the layers inside it get no gradient"
 EXPLANATION = """

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ipy_torchenv.core.facts import Raised
 from ipy_torchenv.core.flow import Value
-from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.error_texts import DEVICE_ERROR
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 
 SUMMARY = "code fails under `torch.set_default_device`, which covers some ways of making a tensor and not others"
@@ -56,7 +56,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
                 causes=[error],
             )
             return
-    if (error := evidence.raised(operands.DEVICE_ERROR)) and (made := _made_on_the_cpu(evidence)):
+    if (error := evidence.raised(DEVICE_ERROR)) and (made := _made_on_the_cpu(evidence)):
         named = [value for value in made[1].between(made[0]) if value.bindings and not value.reach]
         yield Diagnosis(
             "error",

@@ -11,6 +11,7 @@ from ipy_torchenv.core.flow import Kind
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.error_texts import DEVICE_ERROR
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
 from ipy_torchenv.rules.common.operands import Operand, device_of
 
@@ -42,7 +43,7 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     for optimizer in evidence.facts.of(Optimizer):
         if optimizer.left_behind() and (optimizer in stepping or optimizer in evidence.facts.asked.values()):
             yield _state_left_behind(evidence, optimizer, error if optimizer in stepping else None)
-    if (error := evidence.raised(operands.DEVICE_ERROR)) and not any(isinstance(each, Optimizer) for each in stepping):
+    if (error := evidence.raised(DEVICE_ERROR)) and not any(isinstance(each, Optimizer) for each in stepping):
         met = operands.disagreeing(error, device_of)
         found = _made_on_the_spot(evidence, error, met) or (met and _misplaced(evidence, error, met))
         if found:
@@ -117,7 +118,7 @@ def _misplaced(evidence: Evidence, error: Raised, met: list[Operand]) -> Diagnos
         elif is_data and used and not made:
             fix = f'write `{used[0]}.to("{target.trait}")`'
         if culprit and "%torch_move" in error.message:  # under the device mode
-            fix = f"%torch_move {target.trait} {[*culprit.lineage()][-1].name}"
+            fix = f"%torch_move {target.trait} {culprit.variable.name}"
         detail = f"They meet at {evidence.error_location}." if evidence.error_location not in (None, location) else ""
     subject, partner = f"`{name}`" if culprit else "a tensor", f"`{other.name}`" if other else "what it meets"
     return Diagnosis(

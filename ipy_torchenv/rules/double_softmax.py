@@ -74,7 +74,7 @@ def _diagnosis(evidence: Evidence, loss: Value, squash: Value) -> Diagnosis:
     is_listed = made is not None and not made.bindings and (made.kind is Kind.OP or layer is not called)
     site = made.site if made and is_listed else squash.site
     near = [each.thing for value in [squash, *squash.inputs] for each in value.inputs[:1] if each.thing]
-    model = [*(layer or next((each for each in near if isinstance(each, Module)), None) or Module("")).lineage()][-1]
+    model = (layer or next((each for each in near if isinstance(each, Module)), Module(""))).variable
     name = f"`{layer.name}`" if layer and layer.name else f"`{layers.kind_of(squash)}`"
     function = vocabulary.as_function(layers.kind_of(loss))
     return Diagnosis(

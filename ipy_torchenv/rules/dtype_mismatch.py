@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Module, Raised, Tensor
 from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.error_texts import DEVICE_ERROR, DTYPE_ERROR
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.operands import Operand, dtype_of
 
@@ -50,7 +51,7 @@ class _Clash(NamedTuple):
 
 
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
-    error = None if evidence.raised(operands.DEVICE_ERROR) else evidence.raised(operands.DTYPE_ERROR)
+    error = None if evidence.raised(DEVICE_ERROR) else evidence.raised(DTYPE_ERROR)
     clash = error and (
         _wrong_indices(error) or _between_operands(error) or _in_backward(evidence) or _lone_integer(error)
     )
@@ -119,7 +120,7 @@ def _between_operands(error: Raised) -> _Clash | None:
 
 def _is_odd_layer(operand: Operand) -> bool:
     """Whether it differs from most of the model that it is in."""
-    *_, model = operand.thing.lineage()
+    model = operand.thing.variable
     return isinstance(model, Module) and operands.trait_of(model, dtype_of) != operand.trait
 
 

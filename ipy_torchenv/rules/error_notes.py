@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from ipy_torchenv.core.facts import Frame, Module, Raised, Tensor, Thing
 from ipy_torchenv.core.flow import Kind
 from ipy_torchenv.core.wording import listing, quoted
-from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.error_texts import DEVICE_ERROR, DTYPE_ERROR, NO_PARAMETERS
 from ipy_torchenv.rules.common.evidence import Evidence
 
 _SHAPE_ERROR = (
@@ -22,15 +22,15 @@ _MOST_OPERANDS = 4
 
 def about(evidence: Evidence) -> Iterator[str]:
     traits: dict[str, Callable[[Tensor], str]] = {
-        operands.DEVICE_ERROR: lambda tensor: f"is on {tensor.device}",
-        operands.DTYPE_ERROR: lambda tensor: f"is {tensor.dtype}",
+        DEVICE_ERROR: lambda tensor: f"is on {tensor.device}",
+        DTYPE_ERROR: lambda tensor: f"is {tensor.dtype}",
         _SHAPE_ERROR: lambda tensor: f"has shape {list(tensor.shape or ())}",
     }
     for pattern, trait in traits.items():
         if error := evidence.raised(pattern):
             yield from _operands(error, trait)
             break
-    if evidence.raised("optimizer got an empty parameter list"):
+    if evidence.raised(NO_PARAMETERS):
         yield from _empty_list(evidence)
     if error := evidence.raised(r"DataLoader worker .*exited unexpectedly|Can't (pickle|get) |Broken pipe"):
         yield from _unpicklable(evidence, error)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from ipy_torchenv.core.flow import GradOff
 from ipy_torchenv.rules.common import recorded_cuts
+from ipy_torchenv.rules.common.error_texts import NO_GRAPH
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
-from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH, lost_gradients
+from ipy_torchenv.rules.common.lost_gradients import lost_gradients
 
 SUMMARY = "code that needs gradients runs while they are switched off"
 EXPLANATION = """

@@ -71,7 +71,7 @@ def _hoards(evidence: Evidence, trained_on: set[Value]) -> Iterator[Diagnosis]:
         is_spent = all(graph.freed for graph in graphs)
         yield Diagnosis(
             "hint",
-            [holder.name, [*holder.lineage()][-1].name],
+            [holder.name, holder.variable.name],
             f"`{holder.name}` holds {len(graphs):,} tensors with their graphs",
             "store `.detach()` of the tensor, or `.item()` of a number",
             sites[-1].location if sites else None,

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from ipy_torchenv.core.facts import Module, Raised, Tensor, Thing
 from ipy_torchenv.core.flow import GradOff, Value
+from ipy_torchenv.rules.common.error_texts import NO_GRAPH
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
-from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH
+from ipy_torchenv.rules.common.whole_layers import whole_layers
 
 SUMMARY = "a tensor that was made in inference mode takes part in training"
 EXPLANATION = """
@@ -76,14 +77,8 @@ def _made_in_inference_mode(evidence: Evidence) -> list[Value]:
 def _culprits(evidence: Evidence, error: Raised, made: list[Value]) -> list[Thing]:
     met = [thing for frame in reversed(error.frames) for thing in frame.operands.values()]
     met += [value.thing for value in made if value.thing] + _behind_the_loss(evidence)
-    found: dict[Thing, None] = {}
-    for tensor in (each for thing in met for each in thing.within() if isinstance(each, Tensor) and each.is_inference):
-        whole = [
-            each
-            for each in tensor.lineage()
-            if isinstance(each, Module) and tensor.is_parameter and all(p.is_inference for p in each.all_parameters)
-        ]
-        found[whole[-1] if whole else tensor] = None
+    tensors = (each for thing in met for each in thing.within() if isinstance(each, Tensor) and each.is_inference)
+    found = whole_layers(tensors, lambda each: each.is_inference)
     return sorted(found, key=lambda thing: thing.local)[:2] if any(not each.local for each in found) or not made else []
 
 

@@ -13,6 +13,7 @@ from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.recording import Write
 from ipy_torchenv.core.units import Site
 from ipy_torchenv.core.wording import quoted
+from ipy_torchenv.rules.common.error_texts import OVERWRITTEN
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
 from ipy_torchenv.rules.common.shared_graph import find_shared, graph_behind, uses_weights
 
@@ -44,7 +45,7 @@ _SPARES_INPUT = vocabulary.SAVES_OUTPUT | vocabulary.SAVES_NOTHING
 def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
     if error := evidence.raised("leaf Variable that requires grad is being used in an in-place"):
         yield _leaf_written(evidence, error)
-    if error := evidence.raised("modified by an inplace operation"):
+    if error := evidence.raised(OVERWRITTEN):
         failed = evidence.failed_backward
         loss = failed and failed.loss
         yield _overwritten(evidence, loss, loss.label if loss else "backward", error)

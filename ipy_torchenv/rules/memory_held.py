@@ -87,9 +87,9 @@ def _leftovers(evidence: Evidence, accounted: set[tuple[int, int] | None]) -> It
         if total >= LEAST and not optimizer.local and any(each.is_parameter for each in orphans):
             yield Diagnosis(
                 "hint",
-                [optimizer.name, [*optimizer.lineage()][-1].name],
+                [optimizer.name, optimizer.variable.name],
                 f"`{optimizer.name}` keeps {size(total)} of a model that no variable holds any more",
-                f"del {[*optimizer.lineage()][-1].name}",
+                f"del {optimizer.variable.name}",
                 about=[optimizer],
                 causes=[optimizer],
             )
@@ -112,7 +112,7 @@ def _views(evidence: Evidence, tensors: list[Tensor]) -> Iterator[Diagnosis]:
     slivers: dict[Thing, list[int]] = {}
     for (_, whole), views in sharing.items():
         if 16 * sum(view.nbytes for view in views) <= whole and not any(view.is_parameter for view in views):
-            slivers.setdefault([*views[0].lineage()][-1], []).append(whole)
+            slivers.setdefault(views[0].variable, []).append(whole)
     for variable, sizes in slivers.items():
         value = evidence.value_of(variable)
         appended = [each.site for each in evidence.flow.appends if each.container is value]

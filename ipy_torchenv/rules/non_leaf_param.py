@@ -9,8 +9,8 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Tensor
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Binding, Kind, Value
+from ipy_torchenv.rules.common.error_texts import NO_GRAPH, OVERWRITTEN, SECOND_BACKWARD
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
-from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH
 from ipy_torchenv.rules.common.shared_graph import is_intermediate
 
 SUMMARY = "a tensor that should be trained is the result of an op, not a leaf"
@@ -122,7 +122,7 @@ def _rebinding_update(evidence: Evidence, binding: Binding) -> Diagnosis | None:
         detail = "Only the loop variable changes. The parameters stay as they are, and nothing learns."
     else:
         failing = any(value in each.ancestry() for each in evidence.failed_values[-8:])
-        error = evidence.raised(f"{NO_GRAPH}|{_NO_GRADIENT}|backward through the graph") if failing else None
+        error = evidence.raised(f"{NO_GRAPH}|{_NO_GRADIENT}|{SECOND_BACKWARD}") if failing else None
         if error is None:
             return None
         subjects = [name]
@@ -182,7 +182,7 @@ def _rebound_after_step(evidence: Evidence) -> Iterator[Diagnosis]:
             )
             in_the_loop = binding.context.loops[:1] == steps[0].context.loops[:1]
             if same_variable and in_the_loop and not any(step.optimizer.order > new.order for step in evidence.steps):
-                error = evidence.raised(f"{NO_GRAPH}|backward through the graph|modified by an inplace")
+                error = evidence.raised(f"{NO_GRAPH}|{SECOND_BACKWARD}|{OVERWRITTEN}")
                 yield Diagnosis(
                     "error" if error else "warning",
                     [binding.name],

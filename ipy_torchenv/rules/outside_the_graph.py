@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from ipy_torchenv.core.facts import Module, Tensor, Thing, bits_of, hidden_in, union
 from ipy_torchenv.rules.common.evidence import Evidence
+from ipy_torchenv.rules.common.whole_layers import whole_layers
 
 
 def unreached_and_frozen(
@@ -17,17 +16,9 @@ def unreached_and_frozen(
     near |= union(optimizer.bits for optimizer in evidence.optimizers_of(reached))
     models = [model for model in evidence.facts.models if model in scope or _bits_with_hidden(model) & (reached | near)]
     near |= union(map(_bits_with_hidden, models))
-    parameters = [each for model in models for each in model.all_parameters]
-    return evidence.owners(near & ~reached), _frozen_layers(each for each in parameters if not each.requires_grad)
+    frozen = [each for model in models for each in model.all_parameters if not each.requires_grad]
+    return evidence.owners(near & ~reached), whole_layers(frozen, lambda each: not each.requires_grad)
 
 
 def _bits_with_hidden(model: Module) -> int:
     return model.bits | union(hidden.bits for module in model.tree for hidden in hidden_in(module))
-
-
-def _frozen_layers(frozen: Iterable[Tensor]) -> list[Thing]:
-    found: dict[Thing, None] = {}
-    for parameter in frozen:
-        whole = [each for each in parameter.lineage() if isinstance(each, Module) and not each.bits]
-        found[whole[-1] if whole else parameter] = None
-    return list(found)

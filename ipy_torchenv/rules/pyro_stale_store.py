@@ -63,7 +63,7 @@ def _old_shapes(evidence: Evidence) -> Iterator[Diagnosis]:
     stale = {key: tensor for key, tensor in evidence.facts.stored_by_pyro.items() if sizes & set(tensor.shape or ())}
     if stale:
         key, tensor = next(iter(stale.items()))
-        owner = [*tensor.lineage()][-1].name
+        owner = tensor.variable.name
         yield Diagnosis(
             "error",
             [*dict.fromkeys([owner, *stale])],
@@ -100,14 +100,14 @@ def _rebuilt(evidence: Evidence, key: str, stored: dict[str, Tensor]) -> Diagnos
     if len(candidates) != 1:
         return None
     (module,) = candidates
-    made = evidence.value_of([*module.lineage()][-1])
+    made = evidence.value_of(module.variable)
     since = evidence.flow.values[made.order :] if made else []
     is_used = any(leaf.has_grad for leaf in module.all_parameters) or any(
         each.op in ("step", "module") for each in since
     )
     return Diagnosis(
         "warning" if is_used else "hint",
-        [module.name, *[each.name for each in module.lineage()][-1:]],
+        [module.name, module.variable.name],
         f'Pyro\'s store holds the parameters of an earlier `{module.name}` under the name "{key}"',
         _FIX,
         made.site.location if made else None,

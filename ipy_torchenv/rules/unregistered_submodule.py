@@ -9,6 +9,7 @@ from ipy_torchenv.core.facts import Module, Tensor, Thing, bits_of
 from ipy_torchenv.core.findings import Severity
 from ipy_torchenv.core.wording import agree, count, quoted
 from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.error_texts import DEVICE_ERROR, DTYPE_ERROR, NO_PARAMETERS
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
 from ipy_torchenv.rules.common.forward_methods import built_in_forward
 from ipy_torchenv.rules.common.plain_attributes import PlainAttribute, folded, is_trained_otherwise, plain_attributes
@@ -87,12 +88,12 @@ def _hidden_layers(evidence: Evidence, attribute: PlainAttribute) -> Diagnosis |
 
 
 def _explains_error(evidence: Evidence, model: Module, layers: list[Module], missing: list[Tensor]) -> bool:
-    if evidence.raised("optimizer got an empty parameter list"):
+    if evidence.raised(NO_PARAMETERS):
         given = {each.thing for value in evidence.failed_values for each in value.inputs}
         return not model.all_parameters and (not evidence.failed_values or bool(given.intersection(model.tree)))
     if uncallable := evidence.raised("'(tuple|list|dict)' object is not callable"):
         return any(layers[0] in thing.members.values() for thing in operands.involved(uncallable))
-    error = evidence.raised(f"{operands.DEVICE_ERROR}|{operands.DTYPE_ERROR}")
+    error = evidence.raised(f"{DEVICE_ERROR}|{DTYPE_ERROR}")
     if not (error and operands.involved(error).intersection(inner for layer in layers for inner in layer.tree)):
         return False
     usual = {(tensor.device, tensor.dtype) for tensor in model.all_parameters}

@@ -10,6 +10,7 @@ from ipy_torchenv.core.facts import Raised, Tensor, bits_of
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.wording import count
 from ipy_torchenv.rules.common import operands
+from ipy_torchenv.rules.common.error_texts import DEVICE_ERROR, DTYPE_ERROR, NO_PARAMETERS
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
 from ipy_torchenv.rules.common.forward_methods import built_in_forward
 from ipy_torchenv.rules.common.plain_attributes import PlainAttribute, folded, is_trained_otherwise, plain_attributes
@@ -93,7 +94,7 @@ def _never_trained(evidence: Evidence, attribute: PlainAttribute, tensors: list[
         each.op not in ("linspace", "arange", "from_numpy") and _takes_no_data(each) for each in factories
     )
     surely = copied or from_scratch or any(tensor.is_parameter for tensor in untrained)
-    error = evidence.raised("optimizer got an empty parameter list") if not model.all_parameters else None
+    error = evidence.raised(NO_PARAMETERS) if not model.all_parameters else None
     error = error or _misplacement(evidence, attribute, tensors)
     what, fix = _wording(attribute, len(untrained or copied), bool(copied))
     return Diagnosis(
@@ -129,7 +130,7 @@ def _wording(attribute: PlainAttribute, number: int, copied: bool) -> tuple[str,
 def _misplacement(evidence: Evidence, attribute: PlainAttribute, tensors: list[Tensor]) -> Raised | None:
     """The last error, if one of these tensors met an op on another device or in another precision."""
     model = attribute.model
-    for pattern, trait in ((operands.DEVICE_ERROR, operands.device_of), (operands.DTYPE_ERROR, operands.dtype_of)):
+    for pattern, trait in ((DEVICE_ERROR, operands.device_of), (DTYPE_ERROR, operands.dtype_of)):
         if error := evidence.raised(pattern):
             met = operands.involved(error)
             others = [each.trait for each in operands.disagreeing(error, trait) if each.thing not in tensors]
@@ -148,7 +149,7 @@ def _left_behind(evidence: Evidence, attribute: PlainAttribute, tensors: list[Te
     if error is None:
         return None
     given = "..." if attribute.held.is_container else attribute.assigned
-    trait = tensors[0].device if evidence.raised(operands.DEVICE_ERROR) else tensors[0].dtype
+    trait = tensors[0].device if evidence.raised(DEVICE_ERROR) else tensors[0].dtype
     return Diagnosis(
         "error",
         [attribute.name],

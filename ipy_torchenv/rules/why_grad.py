@@ -10,6 +10,7 @@ from ipy_torchenv.core.facts import Module, Optimizer, Tensor, bits_of, union
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.rules.common import freezing, updates
 from ipy_torchenv.rules.common.evidence import Evidence, names
+from ipy_torchenv.rules.common.whole_layers import covering
 
 
 def chain(evidence: Evidence, name: str, loss: str | None) -> tuple[ChainData, list[Tensor]]:
@@ -59,7 +60,7 @@ class _Walk:
         if not failing:
             return Link(question, True, otherwise)
         whole = len(failing) == len(self._tensors)
-        who = f"`{self._name}`" if whole else quoted(names(freezing.covering(failing)))
+        who = f"`{self._name}`" if whole else quoted(names(covering(failing)))
         return Link(question, False, f"{who}: {reason}", fix)
 
     def _requires_grad(self) -> Link:

@@ -9,8 +9,9 @@ from ipy_torchenv.core.facts import Module, Tensor, Thing
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.wording import agree, quoted
 from ipy_torchenv.rules.common import freezing
+from ipy_torchenv.rules.common.error_texts import NO_GRAPH, NO_PARAMETERS
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
-from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH
+from ipy_torchenv.rules.common.whole_layers import covering
 
 SUMMARY = "freezing has no effect, or leaves nothing to train"
 EXPLANATION = """
@@ -49,7 +50,7 @@ def _without_effect(evidence: Evidence) -> Iterator[Diagnosis]:
             if vocabulary.is_meant_to_freeze(name) and unchanged == tensors and _is_from_outside(evidence, thing, name):
                 ignored.setdefault((name, wanted, isinstance(thing, Module)), []).extend(unchanged)
     for (name, wanted, on_module), tensors in ignored.items():
-        if not (victims := freezing.covering(tensors)):
+        if not (victims := covering(tensors)):
             continue
         sites = [site for site in freezing.attribute_assignments(evidence, name) if site.text.endswith(str(wanted))]
         on_modules = [
@@ -87,7 +88,7 @@ def _on_a_copy(evidence: Evidence) -> Iterator[Diagnosis]:
         copy = next(filter(is_copy, held), None)
         if switch.on is False and copy and evidence.is_current(switch.call):
             tensors = evidence.facts.leaves_in(copy.dropped)
-            victims = freezing.covering(tensors)
+            victims = covering(tensors)
             if victims and all(
                 tensor.requires_grad
                 for each in victims
@@ -111,7 +112,7 @@ def _nothing_to_train(evidence: Evidence) -> Iterator[Diagnosis]:
         behind = list(backward.loss.ancestry(lambda value: value.op not in vocabulary.METADATA))
         if any(evidence.facts.leaves_in(value.dropped | value.reach) for value in behind):
             return
-    elif error := evidence.raised("optimizer got an empty parameter list"):
+    elif error := evidence.raised(NO_PARAMETERS):
         behind = [each for value in evidence.failed_values for each in value.ancestry()]
     else:
         return
@@ -120,8 +121,8 @@ def _nothing_to_train(evidence: Evidence) -> Iterator[Diagnosis]:
         dict.fromkeys(t for thing in used for t in thing.within() if isinstance(t, Tensor) and t.is_parameter)
     )
     if tensors and not any(tensor.requires_grad for tensor in tensors):
-        victims = freezing.covering(tensors)
-        models = dict.fromkeys([*each.lineage()][-1] for each in victims)
+        victims = covering(tensors)
+        models = dict.fromkeys(each.variable for each in victims)
         yield Diagnosis(
             "error",
             [*names(models), *names(victims)],
@@ -142,7 +143,7 @@ def _steps_on_frozen(evidence: Evidence) -> Iterator[Diagnosis]:
         before = training.backwards[-1].call
         # The tensors show today's state. That is the state of the training only if nothing has switched it since.
         if own and own[-1].on is False and own[-1].call.order < before.order and evidence.is_current(before):
-            victims = freezing.covering(tensors)
+            victims = covering(tensors)
             yield Diagnosis(
                 "warning",
                 [*names(victims), training.optimizer.name],
@@ -160,7 +161,7 @@ def _still_moving(evidence: Evidence) -> Iterator[Diagnosis]:
         optimizer = training.optimizer
         stale = [each for each in optimizer.parameters if each.has_grad and not each.requires_grad] if optimizer else []
         stale = [each for each in stale if optimizer and (optimizer.state.get(each) or each.gradient != "zero")]
-        own = [each for each in freezing.switches(evidence) if stale and each.concerns(stale[0])]
+        own = [each for each in freezing.switches(evidence) if each.concerns(stale[0])] if stale else []
         if (
             own
             and training.backwards
@@ -169,7 +170,7 @@ def _still_moving(evidence: Evidence) -> Iterator[Diagnosis]:
             and not own[-1].call.context.loops[1:]
             and not any(each.on for each in own)
         ):
-            victims = freezing.covering(stale)
+            victims = covering(stale)
             yield Diagnosis(
                 "warning",
                 names(victims),

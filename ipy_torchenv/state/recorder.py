@@ -20,7 +20,7 @@ from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.core.user_code import is_user_file
 from ipy_torchenv.record.log import Log
 from ipy_torchenv.state import registry, step_hooks
-from ipy_torchenv.state.device_mode.calls import tensors_in
+from ipy_torchenv.state.arguments import tensors_in
 
 _ATTRIBUTES = {getattr(torch.Tensor, name).__get__: f".{name}" for name in ("data", "T", "mT")}
 _RESULTS = (torch.Tensor, tuple, list, float)

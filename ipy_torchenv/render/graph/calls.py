@@ -192,7 +192,7 @@ class _Gap:
         if self._open and len(self._path) > self._open and len(self._following) > self._open:
             parent, child = self._path[self._open - 1].module, self._path[self._open].module
             neighbours = child, self._following[self._open].module
-            if parent.type_name == "Sequential" and neighbours in pairwise(parent.children.values()):
+            if parent.type_name == "Sequential" and neighbours in parent.neighbours:
                 self._take(len(self._ops), self._open + 1)  # a Sequential has no ops of its own
 
     def tails(self) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -11,12 +11,13 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple, TypeVar, cast
 
-from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Raised, Tensor, Thing, bits_of, union
+from ipy_torchenv.core.facts import Code, Facts, Optimizer, Raised, Tensor, Thing, bits_of, union
 from ipy_torchenv.core.findings import Location, Severity
 from ipy_torchenv.core.flow import Binding, Flow, Kind, Value
 from ipy_torchenv.core.recording import Recording
 from ipy_torchenv.core.units import Unit
 from ipy_torchenv.core.walking import breadth_first
+from ipy_torchenv.rules.common.whole_layers import whole_layers
 
 Found = TypeVar("Found")
 
@@ -159,9 +160,15 @@ class Evidence:
         for binding in self.flow.bindings:
             if not binding.context.function and not binding.holder:
                 assigned.setdefault(binding.context.run, set()).add(binding.name)
-        return {
-            run for run, own in assigned.items() if any(later > run and own <= assigned[later] for later in assigned)
-        }
+        runs_of: dict[str, set[int]] = {}  # among the later ones
+        found = set()
+        for run, own in reversed(assigned.items()):
+            later = [runs_of.setdefault(name, set()) for name in own]
+            if any(all(each in runs for runs in later) for each in min(later, key=len)):
+                found.add(run)
+            for runs in later:
+                runs.add(run)
+        return found
 
     @cached_property
     def failed_backward(self) -> Backward | None:
@@ -216,14 +223,7 @@ class Evidence:
 
     def owners(self, bits: int) -> list[Thing]:
         """The fewest named things that cover these leaves: whole layers rather than each of their tensors."""
-        found: dict[Thing, None] = {}
-        for leaf in self.facts.leaves_in(bits):
-            whole = [
-                each
-                for each in leaf.lineage()
-                if isinstance(each, Module) and each.bits & leaf.bit and not each.bits & ~bits
-            ]
-            found[whole[-1] if whole else leaf] = None
+        found = whole_layers(self.facts.leaves_in(bits), lambda each: not each.bit or bool(each.bit & bits))
         return [thing for thing in found if thing.name]
 
     def has_stepped(self, optimizer: Optimizer) -> bool:

@@ -27,6 +27,10 @@ class Switch(NamedTuple):
 
 
 def switches(evidence: Evidence) -> list[Switch]:
+    return evidence.once(_switches)
+
+
+def _switches(evidence: Evidence) -> list[Switch]:
     found = []
     for call in evidence.flow.ops("set_requires_grad", "requires_grad_"):
         flag = next(iter([*call.arguments, *call.keywords.values()]), None)
@@ -36,24 +40,16 @@ def switches(evidence: Evidence) -> list[Switch]:
 
 def attribute_assignments(evidence: Evidence, name: str) -> list[Site]:
     """Also those in code that the replay has not entered."""
-    return [
-        Site(unit, node)
-        for unit in evidence.flow.units
-        for node in ast.walk(unit.tree)
-        if isinstance(node, ast.Assign) and any(getattr(target, "attr", "") == name for target in node.targets)
-    ]
+    return evidence.once(_attribute_assignments).get(name, [])
 
 
-def covering(tensors: list[Tensor]) -> list[Thing]:
-    """Whole layers rather than each of their tensors, frozen or not."""
-    chosen = set(tensors)
-    found: dict[Thing, None] = {}
-    for tensor in tensors:
-        whole = [
-            each for each in tensor.lineage() if isinstance(each, Module) and chosen.issuperset(each.all_parameters)
-        ]
-        found[whole[-1] if whole else tensor] = None
-    return [thing for thing in found if thing.name]
+def _attribute_assignments(evidence: Evidence) -> dict[str, list[Site]]:
+    found: dict[str, list[Site]] = {}
+    for unit in evidence.flow.units:
+        for node in (each for each in ast.walk(unit.tree) if isinstance(each, ast.Assign)):
+            for name in {target.attr for target in node.targets if isinstance(target, ast.Attribute)}:
+                found.setdefault(name, []).append(Site(unit, node))
+    return found
 
 
 def is_on_module(switch: Switch) -> bool:

@@ -10,9 +10,8 @@ from ipy_torchenv.core.facts import Module, Thing, bits_of, union
 from ipy_torchenv.core.findings import Severity
 from ipy_torchenv.core.flow import GradOff, Kind, Value
 from ipy_torchenv.core.wording import agree, quoted
+from ipy_torchenv.rules.common.error_texts import NO_GRAPH
 from ipy_torchenv.rules.common.evidence import Backward, Evidence, Training, names
-
-NO_GRAPH = r"does not require grad|'(float|int|numpy\.\w+)' object has no attribute 'backward'"
 
 
 class Lost(NamedTuple):

@@ -10,19 +10,7 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import Frame, Module, Raised, Tensor, Thing
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.rules.common.evidence import Evidence
-
-DEVICE_ERROR = (
-    r"same device|is not on the expected device|not a lazy tensor|only supports lists of valid tensors"
-    r"|Placeholder storage has not been allocated|Tensor for .* is on \w+, but expected|Expected .* on (CPU|GPU|device)"
-    r"|Input type \((torch\.cuda\.|MPS|XPU)\w+\) and weight type \(torch\.[A-Z]"
-    r"|Input type \(torch\.[A-Z]\w+\) and weight type \((torch\.cuda\.|MPS|XPU)|indices should be either on"
-)
-DTYPE_ERROR = (
-    r"same dtype|(?i:expected) (scalar type|dtype|target dtype|floating point type)|scalar types?: |Found dtype"
-    r"|Input type \(.*\) and (weight|bias) type|can't be cast to the desired output type|must have the type torch\."
-    r"|not implemented for '(Long|Int|Short|Char|Byte|Bool|Half|Float|Double)'|Input dtype must be|mixed dtype"
-    r"|does not match weight dtype|Expected self.dtype to be equal|only support floating point"
-)
+from ipy_torchenv.rules.common.whole_layers import whole_layers
 
 Trait = Callable[[Tensor], str]
 
@@ -77,10 +65,8 @@ def as_user_knows(operand: Operand, error: Raised, trait: Trait) -> Thing | None
     """A parameter's whole layer or model. For a temporary inside a library, the variable that it was made from."""
     thing = operand.thing
     if operand.is_weight:
-        alike = [each for each in thing.lineage() if isinstance(each, Module)]
-        whole = [each for each in alike if all(trait(tensor) == operand.trait for tensor in each.all_parameters)]
-        return whole[-1] if whole else thing
-    *_, variable = thing.lineage()
+        return whole_layers([thing], lambda each: trait(each) == operand.trait)[0]
+    variable = thing.variable
     frames = error.user_frames
     if not thing.local or any(variable in (*frame.variables.values(), *frame.operands.values()) for frame in frames):
         return thing

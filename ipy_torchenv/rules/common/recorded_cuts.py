@@ -10,8 +10,9 @@ from ipy_torchenv.core.facts import Thing
 from ipy_torchenv.core.findings import Severity
 from ipy_torchenv.core.recording import Cut, Pass
 from ipy_torchenv.core.wording import agree, quoted
+from ipy_torchenv.rules.common.error_texts import NO_GRAPH
 from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
-from ipy_torchenv.rules.common.lost_gradients import NO_GRAPH, lost_gradients
+from ipy_torchenv.rules.common.lost_gradients import lost_gradients
 
 _BY_ACCIDENT = vocabulary.TO_PYTHON | {"tensor", "float", ".data"}
 

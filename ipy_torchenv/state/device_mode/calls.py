@@ -9,14 +9,13 @@ from torch import Generator, Tensor
 from torch.nn import Parameter
 
 from ipy_torchenv import torch_private
+from ipy_torchenv.state.arguments import SEQUENCES, SHORT, tensors_in
 from ipy_torchenv.state.device_mode.ops import Slot
 
 ON_HOST, ON_DEVICE, HAS_GENERATOR = 1, 2, 4
 MIXED = ON_HOST | ON_DEVICE
-SEQUENCES = (tuple, list)
 
 _SCALARS = frozenset([int, float, bool, str, slice, type(None)])
-_SHORT = 8  # a longer list that starts with a number is taken to hold numbers
 
 
 def sides(values: Iterable[Any]) -> int:
@@ -31,7 +30,7 @@ def sides(values: Iterable[Any]) -> int:
         elif issubclass(kind, Tensor):
             found |= ON_HOST if _is_cpu(value) else ON_DEVICE
         elif issubclass(kind, SEQUENCES):
-            if len(value) <= _SHORT or isinstance(value[0], Tensor):
+            if len(value) <= SHORT or isinstance(value[0], Tensor):
                 found |= sides(value)
         elif kind is Generator:
             found |= HAS_GENERATOR
@@ -41,16 +40,6 @@ def sides(values: Iterable[Any]) -> int:
 def _is_cpu(tensor: Tensor) -> bool:
     with torch_private.no_torch_function():  # a subclass would see this as a call of the user's
         return tensor.is_cpu
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, SEQUENCES) and (len(value) <= _SHORT or isinstance(value[0], Tensor)):
-            found += tensors_in(value)
-    return found
 
 
 def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

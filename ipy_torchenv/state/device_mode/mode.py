@@ -9,8 +9,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ipy_torchenv import torch_private
+from ipy_torchenv.state.arguments import SEQUENCES
 from ipy_torchenv.state.device_mode import compiled, patches, placing
-from ipy_torchenv.state.device_mode.calls import MIXED, SEQUENCES, Call, sides
+from ipy_torchenv.state.device_mode.calls import MIXED, Call, sides
 from ipy_torchenv.state.device_mode.special import HANDLERS
 
 _handler_of = HANDLERS.get
