@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 import sys
 
-NAMES = ("loading", "cells", "checking", "watching", "device_mode", "pictures")
+NAMES = ("loading", "cells", "checking", "history", "watching", "device_mode", "pictures")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}.")

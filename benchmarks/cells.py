@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.measuring import ratio, run, shell, tell, timed
 from ipy_torchenv.panel import protocol
+from ipy_torchenv.panel.hub import Hub
 
 ROUNDS, CELLS = 30, 10
 SETUP = """
@@ -16,6 +17,11 @@ import torch
 from torch import nn
 globals().update({f"tensor_{number}": torch.zeros(4, 4) for number in range(1000)})
 model = nn.Sequential(*(nn.Sequential(*(nn.Linear(2, 2) for _ in range(10))) for _ in range(50)))
+"""
+ADAM = """
+opt = torch.optim.Adam(model.parameters())
+model(torch.ones(2)).sum().backward()
+opt.step()
 """
 
 
@@ -36,7 +42,7 @@ def added(*, with_sidebar: bool) -> float:
     run("%load_ext ipy_torchenv")
     sent: list[Any] = []
     if with_sidebar and notebook.current:
-        notebook.current.hub().receive(
+        Hub.of(notebook.current).receive(
             "view", sent.append, {"type": "watch", "version": protocol.VERSION, "visible": True, "open": {}}
         )
         assert sent[-1]["state"]["models"]["count"] == 1
@@ -53,5 +59,9 @@ for title, is_open in (("defaults", False), ("sidebar open", True)):
 run("%reset -f\n%load_ext ipy_torchenv")
 run(SETUP.replace("range(1000)", "range(0)").replace("range(50)", "range(500)"))
 model = shell().user_ns["model"]
-figure = ratio(lambda: repr(shell().run_line_magic("torch_params", "-o -q")), lambda: list(model.parameters()), ROUNDS)
-tell("%torch_params, 10,000 parameters, to list(model.parameters())", figure)
+for title, cell in (("10,000 parameters", "pass"), ("the same with Adam's state", ADAM)):
+    run(cell)
+    figure = ratio(
+        lambda: repr(shell().run_line_magic("torch_params", "-o -q")), lambda: list(model.parameters()), ROUNDS
+    )
+    tell(f"%torch_params, {title}, to list(model.parameters())", figure)

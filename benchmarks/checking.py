@@ -30,11 +30,11 @@ for nodes in (10_000, 100_000):
     run("loss.backward()")
     tell(f"{nodes:,} nodes, freed, to a bare walk", ratio(check, walk, ROUNDS))
 
-for title, is_seen in (("first check", False), ("later check", True)):
+for title, work, is_seen in (("bare walk", walk, False), ("first check", check, False), ("later check", check, True)):
     if not is_seen:
         build(100_000)
     tracemalloc.start()
-    check()
+    work()
     gc.collect()
     kept, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

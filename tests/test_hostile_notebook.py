@@ -151,10 +151,10 @@ def test_the_note_under_an_error_runs_none_either(hostile):
 
 
 def test_the_sidebar_survives_too(hostile):
-    hostile.ok("from ipy_torchenv.api import notebook\nsent = []")
-    hostile.ok("notebook.current.hub().receive(0, sent.append, {'type': 'watch', 'visible': True, 'open': {}})")
+    hostile.ok("from ipy_torchenv.api import notebook\nfrom ipy_torchenv.panel.hub import Hub\nsent = []")
+    hostile.ok("Hub.of(notebook.current).receive(0, sent.append, {'type': 'watch', 'visible': True, 'open': {}})")
     assert "model" in hostile.value("[each['label'] for each in sent[0]['state']['models']['shown']]")
-    hostile.ok("notebook.current.hub().forget(0)")
+    hostile.ok("Hub.of(notebook.current).forget(0)")
     assert hostile.value("calls") == []
 
 

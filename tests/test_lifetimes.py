@@ -28,7 +28,8 @@ MAGICS = [
 ]
 SIDEBAR = """
 from ipy_torchenv.api import notebook
-notebook.current.hub().receive(0, len, {"type": "watch", "visible": True, "open": {}})
+from ipy_torchenv.panel.hub import Hub
+Hub.of(notebook.current).receive(0, len, {"type": "watch", "visible": True, "open": {}})
 """
 # Sends a real SIGINT at one after another of the places where Python would take it.
 INTERRUPTING = """

@@ -93,3 +93,9 @@ def test_a_failing_hook_is_mentioned_once_and_fails_no_cell(fresh_kernel):
     assert [(reply.status, reply.result, reply.errors) for reply in replies] == [("ok", n, []) for n in "1234"]
     assert "Your code is not affected" in replies[0].stderr
     assert not replies[-1].stderr
+
+
+def test_a_failing_hook_does_not_cost_the_others_their_turn(fresh_kernel):
+    fresh_kernel.ok("%load_ext ipy_torchenv\nimport torch\nfrom ipy_torchenv.shell.copy_notice import CopyNotice")
+    assert "Your code is not affected" in fresh_kernel.run("CopyNotice.after_cell = lambda _: 1 / 0").stderr
+    assert "`short`" in fresh_kernel.run("short, long = torch.ones(2, 2), torch.ones(3)\nshort @ long").shown

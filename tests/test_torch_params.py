@@ -3,6 +3,7 @@
 import json
 import textwrap
 
+import pytest
 import torch
 from torch import nn
 
@@ -97,3 +98,21 @@ def test_the_dict_is_plain_json():
     data = ipy_torchenv.params(model=nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).double())).to_dict()
     assert json.loads(json.dumps(data)) == data
     assert [row["name"] for row in data["models"][0]["rows"]] == ["model[0]", "model[1]"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "name"),
+    [
+        (["for net in nets.values(): pass"], 'nets["a"]'),
+        (["%%time\nfor (key,\n     net) in nets.items(): pass"], 'nets["a"]'),
+        (["for net in nets.values(): pass", "net = nets['a']"], "net"),
+        (["net = nets['a']", "def count():\n    for net in nets: pass", "print([net for net in nets])"], "net"),
+    ],
+)
+def test_a_loop_variable_names_nothing_here_as_in_a_check(kernel, cells, name):
+    kernel.ok("nets = {'a': nn.Linear(2, 1)}\nloss = nets['a'](torch.ones(2))")
+    for cell in cells:
+        kernel.ok(cell)
+        kernel.ok("placed = %torch_params -o -q")
+    assert kernel.value("placed.models[0].name") == name
+    assert kernel.report("loss")["tensors"][0]["owners"][0]["owner"] == name

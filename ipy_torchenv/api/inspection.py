@@ -14,6 +14,7 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.errors import CheckFailed, message_of, unknown
 from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Tensor
 from ipy_torchenv.core.flow import Flow
+from ipy_torchenv.core.garbage import without_collections
 from ipy_torchenv.render import memory as render_memory
 from ipy_torchenv.state import torch_import
 
@@ -70,7 +71,8 @@ def check_named(
         return Report()
     from ipy_torchenv.rules import reporting
 
-    report = Report(**vars(reporting.report(gather(asked, caller, quick=unasked), set(ignored))))
+    with without_collections():
+        report = Report(**vars(reporting.report(gather(asked, caller, quick=unasked), set(ignored))))
     if notebook.current and not unasked:
         notebook.current.note_check(report)
     return report
@@ -111,7 +113,8 @@ def gather(
     from ipy_torchenv.rules.common.evidence import Evidence
     from ipy_torchenv.source.linking import link
 
-    flow, error = _history(caller)
+    with without_collections():
+        flow, error = _history(caller)
     current = notebook.current
     outputs = current.caches.outputs() if current and not quick else {}
     variables, incidental = namespace.variables(caller), flow.loop_variables()
@@ -166,9 +169,9 @@ def _history(caller: FrameType | None) -> tuple[Flow, BaseException | None]:
 
     if notebook.current is not None:
         return _notebook_history(notebook.current)
-    return replay_script(
-        Code(caller.f_code.co_filename, "", caller.f_lineno, caller.f_code.co_name)
-    ) if caller else Flow(), None
+    if caller is None:
+        return Flow(), None
+    return replay_script(Code(caller.f_code.co_filename, "", caller.f_lineno, caller.f_code.co_name)), None
 
 
 def _notebook_history(current: Notebook) -> tuple[Flow, BaseException | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -21,10 +21,8 @@ def writable(caller: FrameType | None) -> dict[str, Any]:
     return notebook.current.namespace if notebook.current else caller.f_globals if caller else {}
 
 
-def loop_variables() -> set[str]:
-    from ipy_torchenv.source.parsing import loop_targets
-
-    return loop_targets(run.text for run in notebook.current.finished_cells()) if notebook.current else set()
+def loop_variables() -> Container[str]:
+    return notebook.current.loop_variables() if notebook.current else ()
 
 
 def with_names(objects: Iterable[object], caller: FrameType) -> dict[str, object]:

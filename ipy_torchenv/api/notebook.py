@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from ipy_torchenv.core.cells import CellRun, LastCheck
     from ipy_torchenv.core.findings import ReportData
-    from ipy_torchenv.panel.hub import Hub
     from ipy_torchenv.state.ledger import Ledger
 
 
@@ -20,7 +20,19 @@ class Caches(Protocol):
     def drop(self, outputs: Iterable[str]) -> list[str]: ...
 
 
+class Observer(Protocol):
+    """Told of what runs on the main thread, outside any cell."""
+
+    def before_cell(self) -> None: ...
+
+    def after_cell(self) -> None: ...
+
+    def after_callback(self) -> None: ...
+
+
 class Notebook(Protocol):
+    observers: list[Observer]
+
     @property
     def caches(self) -> Caches: ...
 
@@ -39,7 +51,16 @@ class Notebook(Protocol):
     @property
     def has_front_end(self) -> bool: ...
 
-    def hub(self) -> Hub: ...
+    def runs_a_cell(self) -> bool: ...
+
+    def on_main_thread(self, work: Callable[[], object]) -> None:
+        """Queues it. Only where there is a front end."""
+
+    def acting_as(self, actor: str) -> AbstractContextManager[None]:
+        """Changes of state inside the block are credited to `actor`."""
+
+    def loop_variables(self) -> Set[str]:
+        """The variables that a loop was the last to assign."""
 
     def stepped_optimizers(self) -> dict[int, int]:
         """By the id of each live one that has been seen to step, the place of the last cell in which it did."""

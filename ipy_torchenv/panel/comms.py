@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import comm
 
+from ipy_torchenv.api.notebook import Notebook
 from ipy_torchenv.panel.protocol import MARKER, TARGET
 from ipy_torchenv.state import registry
 
-if TYPE_CHECKING:
-    from ipy_torchenv.panel.hub import Hub
 
-
-def offer(hub: Callable[[], Hub]) -> None:
+def offer(session: Notebook) -> None:
     manager: Any = comm.get_comm_manager()
-    registry.put(manager.targets, TARGET, functools.partial(_accept, hub))
+    registry.put(manager.targets, TARGET, functools.partial(_accept, session))
     registry.on_unload(functools.partial(_close_all, manager))
     # A page that comes later asks for this one. If published, a front end without the sidebar would close it.
     manager.register_comm(comm.create_comm(target_name=MARKER, primary=False))
@@ -25,9 +22,12 @@ def offer(hub: Callable[[], Hub]) -> None:
     comm.create_comm(target_name=MARKER).close()
 
 
-def _accept(hub: Callable[[], Hub], channel: Any, _: object) -> None:
-    channel.on_msg(lambda message: hub().receive(channel.comm_id, channel.send, message["content"].get("data")))
-    channel.on_close(lambda _: hub().forget(channel.comm_id))
+def _accept(session: Notebook, channel: Any, _: object) -> None:
+    from ipy_torchenv.panel.hub import Hub
+
+    hub = Hub.of(session)
+    channel.on_msg(lambda message: hub.receive(channel.comm_id, channel.send, message["content"].get("data")))
+    channel.on_close(lambda _: hub.forget(channel.comm_id))
 
 
 def _close_all(manager: Any) -> None:

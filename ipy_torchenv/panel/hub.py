@@ -10,16 +10,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ipy_torchenv.api import inspection, namespace, settings
+from ipy_torchenv.api.notebook import Notebook
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.panel import protocol
 from ipy_torchenv.panel.ticker import Ticker
-
-if TYPE_CHECKING:
-    from ipy_torchenv.shell.session import Session
+from ipy_torchenv.state import registry
 
 MOST_CLIENTS = 32  # a tab that crashes does not say goodbye
 
@@ -32,15 +31,20 @@ class Client:
 
 
 class Hub:
-    def __init__(self, session: Session, on_main_thread: Callable[[Callable[[], object]], object]) -> None:
+    def __init__(self, session: Notebook) -> None:
         self._session = session
-        self._on_main_thread = on_main_thread
         self._clients: dict[object, Client] = {}
         self._requests: deque[tuple[Client, object]] = deque()
         self._sending = threading.RLock()
         self._uses_mps = False
         self._ticker = Ticker(self._send_memory)
         session.observers.append(self)
+        registry.on_unload(self._close)
+
+    @classmethod
+    def of(cls, session: Notebook) -> Hub:
+        """Made when the first view asks, so that a kernel without one pays nothing."""
+        return next((each for each in session.observers if isinstance(each, cls)), None) or cls(session)
 
     def receive(self, key: object, send: Callable[[dict[str, Any]], object], data: object) -> None:
         with self._sending:
@@ -51,17 +55,11 @@ class Hub:
         if threading.current_thread() is threading.main_thread():
             self._serve()
         else:
-            self._on_main_thread(self._serve)
+            self._session.on_main_thread(self._serve)
 
     def forget(self, key: object) -> None:
         with self._sending:
             self._clients.pop(key, None)
-
-    def close(self) -> None:
-        self._ticker.end()
-        self._session.observers.remove(self)
-        while self._clients:
-            self._clients.popitem()[1].send({"type": "closed"})
 
     def before_cell(self) -> None:
         self._serve()
@@ -76,6 +74,12 @@ class Hub:
     def after_callback(self) -> None:
         """A widget's callback may switch the device too. There may be many of them, so nothing is scanned."""
         self._publish(scan=False)
+
+    def _close(self) -> None:
+        self._ticker.end()
+        self._session.observers.remove(self)
+        while self._clients:
+            self._clients.popitem()[1].send({"type": "closed"})
 
     @guarded
     def _serve(self) -> None:

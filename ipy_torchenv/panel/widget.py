@@ -9,6 +9,7 @@ import anywidget
 
 from ipy_torchenv.api import notebook
 from ipy_torchenv.core.errors import TorchEnvError
+from ipy_torchenv.panel.hub import Hub
 
 _BUNDLE = Path(__file__).with_name("static") / "widget.js"
 
@@ -39,8 +40,8 @@ class Panel(anywidget.AnyWidget):
             case {"client": str(client)} if current is None:
                 self.send({"client": client, "reply": {"type": "closed"}})
             case {"client": str(client), "request": None} if current:
-                current.hub().forget((self, client))
+                Hub.of(current).forget((self, client))
             case {"client": str(client), "request": request} if current:
-                current.hub().receive(
+                Hub.of(current).receive(
                     (self, client), lambda reply: self.send({"client": client, "reply": reply}), request
                 )

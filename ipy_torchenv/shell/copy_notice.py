@@ -29,7 +29,7 @@ class CopyNotice:
         made = list(pending.values())
         pending.clear()
         is_costly = sum(each.number for each in made) >= MANY or sum(each.nbytes for each in made) >= LARGE
-        if is_costly and not self._session.is_silent:
+        if is_costly and not self._session.testing.is_silent:
             from ipy_torchenv.render import copies
 
             worst = max(made, key=lambda each: each.number / MANY + each.nbytes / LARGE)

@@ -25,10 +25,10 @@ after_loading: list[Callable[[], object]] = []
 def load(shell: Any, *, is_silent: bool = False) -> None:
     """Loaded silently, it says nothing unasked until it is loaded again."""
     if isinstance(notebook.current, Session):
-        notebook.current.is_silent &= is_silent
+        notebook.current.testing.is_silent &= is_silent
         return
     session = notebook.current = Session(shell)
-    session.is_silent = is_silent
+    session.testing.is_silent = is_silent
     session.observers.append(CopyNotice(session))
     for event, hook in session.hooks.items():
         shell.events.register(event, hook)
@@ -47,7 +47,7 @@ def load(shell: Any, *, is_silent: bool = False) -> None:
     if session.has_front_end:
         from ipy_torchenv.panel import comms
 
-        comms.offer(session.hub)
+        comms.offer(session)
     for configure in after_loading:
         configure()
 

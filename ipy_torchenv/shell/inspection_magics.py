@@ -12,7 +12,7 @@ from ipy_torchenv.api import records
 from ipy_torchenv.core.cells import REST_OF_CELL
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.shell import expressions
-from ipy_torchenv.shell.arguments import OUTPUT, QUIET, Option, parse, shown, takes
+from ipy_torchenv.shell.arguments import OUTPUT, QUIET, Option, only, parse, shown, takes
 from ipy_torchenv.shell.refusals import as_usage_errors
 
 if TYPE_CHECKING:
@@ -123,9 +123,9 @@ class InspectionMagics(Magics):
             variables = expressions.visible(self._shell, local_ns)
             options, text = parse("why_grad", line, variables)
             subjects = expressions.split(text)
-            if len(subjects) != 1 or len(options.of or ()) > 1:
+            if len(subjects) != 1:
                 raise TorchEnvError("name one tensor or layer, as in `%why_grad model.encoder --of loss`")
-            loss = options.of and options.of[0]
+            loss = only(options, "of") or None
             asked = {
                 each: expressions.evaluate(each, variables) for each in dict.fromkeys(filter(None, [*subjects, loss]))
             }

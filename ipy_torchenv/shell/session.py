@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-import linecache
+import functools
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
 from ipy_torchenv.core.cells import CellRun, LastCheck
 from ipy_torchenv.core.guard import guarded
-from ipy_torchenv.shell import refusals
+from ipy_torchenv.shell import history, refusals
 from ipy_torchenv.state import torch_import
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
+    from ipy_torchenv.api.notebook import Observer
     from ipy_torchenv.core.findings import ReportData
-    from ipy_torchenv.panel.hub import Hub
     from ipy_torchenv.shell.caches import Caches
+    from ipy_torchenv.source.loops import LoopVariables
     from ipy_torchenv.state.ledger import Ledger
-
-
-class Observer(Protocol):
-    """Told of what runs on the main thread, outside any cell."""
-
-    def before_cell(self) -> None: ...
-
-    def after_cell(self) -> None: ...
-
-    def after_callback(self) -> None: ...
 
 
 @dataclass
@@ -46,22 +36,31 @@ class _OpenCell:
     scopes: ExitStack = field(default_factory=ExitStack)
 
 
+@dataclass
+class Testing:
+    """What the pytest plugin sets and reads."""
+
+    is_silent: bool = False
+    records_all: bool = False
+    next_number: int | None = None
+    usage_error: str = ""  # that the last cell has ended in
+
+
 class Session:
     def __init__(self, shell: InteractiveShell) -> None:
         self.ledger: Ledger | None = None
         self.last_check: LastCheck | None = None
-        # These four are for the pytest plugin.
-        self.is_silent = self.records_all = False
-        self.next_number: int | None = None
-        self.usage_error = ""  # that the last cell has ended in
+        self.testing = Testing()
         self.observers: list[Observer] = []
         self._stepped: dict[int, tuple[weakref.ref[Any], int]] = {}
-        self._hub: Hub | None = None
+        self._loops: LoopVariables | None = None
         self._actor = "outside a cell"
         self._shell: Any = shell
+        # Each check reads all cells again, and IPython's tokenizer would take a third of its time.
+        self.to_python: Callable[[str], str] = functools.cache(shell.input_transformer_manager.transform_cell)
         self._threads = threading.local()  # a subshell runs cells in a thread of its own
         running = self._shell.displayhook.exec_result
-        self._cells = self._earlier_cells(running)
+        self._cells = history.earlier_cells(shell, running)
         if running is not None and running.info is not None:
             self._open.append(_OpenCell(self._describe(running.info)))
 
@@ -73,11 +72,6 @@ class Session:
             "post_execute": self._after_execution,
             "post_run_cell": self._after_cell,
         }
-
-    @property
-    def to_python(self) -> Callable[[str], str]:
-        transform: Callable[[str], str] = self._shell.input_transformer_manager.transform_cell
-        return transform
 
     @property
     def caches(self) -> Caches:
@@ -108,10 +102,11 @@ class Session:
         return self._cells
 
     def running_cell(self) -> CellRun | None:
-        run = self._outermost()
+        if (run := self._outermost()) is None:
+            return None
         # Without this frame, which would hold itself and so every caller's variables until the next collection.
         frames = reversed(list(traceback.walk_stack(sys._getframe(1))))
-        return run and run._replace(stopped_at=_line_in_cell(frames))
+        return run._replace(stopped_at=history.line_in_cell(frames))
 
     def last_error(self) -> BaseException | None:
         return refusals.last_user_error()
@@ -129,13 +124,14 @@ class Session:
     def has_front_end(self) -> bool:
         return getattr(self._shell, "kernel", None) is not None
 
-    def hub(self) -> Hub:
-        """Made when the first view asks, so that a kernel without one pays nothing."""
-        if self._hub is None:
-            from ipy_torchenv.panel.hub import Hub
+    def on_main_thread(self, work: Callable[[], object]) -> None:
+        self._shell.kernel.io_loop.add_callback(work)
 
-            self._hub = Hub(self, lambda work: self._shell.kernel.io_loop.add_callback(work))
-        return self._hub
+    def loop_variables(self) -> Set[str]:
+        from ipy_torchenv.source.loops import LoopVariables
+
+        self._loops = self._loops or LoopVariables(self.to_python)
+        return self._loops.after(self._cells, self.running_cell())
 
     def note_step(self, optimizer: object) -> None:
         key, stepped = id(optimizer), self._stepped
@@ -157,8 +153,6 @@ class Session:
             self._actor = before
 
     def close(self) -> None:
-        if self._hub:
-            self._hub.close()
         while self._open:
             self._open.pop().scopes.close()
 
@@ -188,7 +182,7 @@ class Session:
     @guarded
     def _before_cell(self, info: ExecutionInfo) -> None:
         for observer in self._observers_here():
-            observer.before_cell()
+            guarded(observer.before_cell)()
         self._credit_changes()
         self._open[-1].run = self._describe(info)
 
@@ -197,7 +191,7 @@ class Session:
         if self._open and self._open[-1].run is None:
             self._open.pop().scopes.close()
             for observer in self._observers_here():
-                observer.after_callback()
+                guarded(observer.after_callback)()
 
     @guarded
     def _after_cell(self, result: ExecutionResult | None) -> None:
@@ -212,14 +206,15 @@ class Session:
             self._open.pop()
         if cell.run is None or self._outermost():  # `%%capture` runs its body as a cell within the cell
             return
-        run = _with_outcome(cell.run, result)
-        self.usage_error = str(result.error_in_exec) if result and isinstance(result.error_in_exec, UsageError) else ""
+        run = history.with_outcome(cell.run, result)
+        error = result and result.error_in_exec
+        self.testing.usage_error = str(error) if isinstance(error, UsageError) else ""
         # Some magics show an error and let the cell succeed.
         if run.error_id is None and (shown := id(self.last_error())) not in (cell.earlier_error, id(None)):
             run = run._replace(error_id=shown)
         self._cells.append(run)
         for observer in self._observers_here():
-            observer.after_cell()
+            guarded(observer.after_cell)()
 
     def _credit_changes(self) -> None:
         if self.ledger:
@@ -232,44 +227,4 @@ class Session:
 
     def _own_number(self) -> int | None:
         """nbval keeps every cell out of the history. Counting them gives the numbers that the notebook has stored."""
-        return self.next_number or (len(self._cells) + 1 if self._shell.execution_count == 1 else None)
-
-    def _earlier_cells(self, running: Any) -> list[CellRun]:
-        """People load the extension after the trouble has started, so the history counts too."""
-        history = self._shell.history_manager
-        cells = [CellRun(number, text) for number, text in enumerate(history.input_hist_raw if history else [])][1:]
-        if running is not None and running.info is not None:
-            if running.info.store_history:
-                cells = cells[:-1]
-            elif self._shell.execution_count == 1:
-                compiled = list(getattr(self._shell.compile, "_filename_map", ()))[:-1]
-                cells = [CellRun(number, "".join(linecache.getlines(name))) for number, name in enumerate(compiled, 1)]
-        last = self._shell.last_execution_result
-        if (
-            cells
-            and last is not None
-            and last.info is not None
-            and last.info.raw_cell.strip() == cells[-1].text.strip()
-        ):
-            cells[-1] = _with_outcome(cells[-1], last)
-        return cells
-
-
-def _with_outcome(run: CellRun, result: Any) -> CellRun:
-    if result is None or result.success:
-        return run
-    error = result.error_in_exec
-    if error is None:
-        return run._replace(stopped_at=0)
-    line = _line_in_cell(traceback.walk_tb(error.__traceback__))
-    return run._replace(stopped_at=line, error_id=None if refusals.is_ours(error) else id(error))
-
-
-def _line_in_cell(frames: Iterable[tuple[FrameType, int]]) -> int | None:
-    """Where the outermost cell is, given frames from the outside in."""
-    inside = False
-    for frame, line in frames:
-        if inside:
-            return line
-        inside = frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename
-    return None
+        return self.testing.next_number or (len(self._cells) + 1 if self._shell.execution_count == 1 else None)

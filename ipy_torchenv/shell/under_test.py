@@ -43,7 +43,7 @@ def device_kinds() -> list[str]:
 
 def before_cell(number: int) -> None:
     extension.load(get_ipython(), is_silent=True)  # the notebook may have unloaded it
-    _session().next_number = number
+    _session().testing.next_number = number
 
 
 def after_cell(check: bool, ignored: list[str]) -> tuple[str, list[dict[str, Any]]]:
@@ -51,7 +51,7 @@ def after_cell(check: bool, ignored: list[str]) -> tuple[str, list[dict[str, Any
     from ipy_torchenv.api import inspection
     from ipy_torchenv.render.report import finding_text
 
-    error = _session().usage_error if notebook.current else ""
+    error = _session().testing.usage_error if notebook.current else ""
     findings = inspection.check_named({}, ignored, unasked=True).findings if check and notebook.current else ()
     return error and f"UsageError: {error}", [
         {"rule": each.rule, "severity": each.severity, "key": repr(each.key), "text": finding_text(each)}
@@ -61,7 +61,7 @@ def after_cell(check: bool, ignored: list[str]) -> tuple[str, list[dict[str, Any
 
 def _configure(record: bool) -> None:
     session = _session()
-    session.records_all = record
+    session.testing.records_all = record
     if _device:
         from ipy_torchenv.api.devices import switch_device
 

@@ -46,7 +46,7 @@ class Watch:
         registry.on_unload(self._cell.close)
 
     def reaches(self, level: str) -> bool:
-        is_forced = level == "record" and self._session.records_all
+        is_forced = level == "record" and self._session.testing.records_all
         return is_forced or LEVELS.index(self._settings.level) >= LEVELS.index(level)
 
     @guarded
@@ -92,7 +92,7 @@ class Watch:
             records.release()
         if report:
             report()
-        elif self.reaches("errors") and not self._session.is_silent and (error := self._new_error()):
+        elif self.reaches("errors") and not self._session.testing.is_silent and (error := self._new_error()):
             self._explain(error)
         elif stepped and self.reaches("on"):
             from ipy_torchenv.probe import first_step
@@ -134,7 +134,7 @@ class Watch:
             self._speak_of(found)
 
     def _speak_of(self, oddities: set[Hashable]) -> None:
-        if oddities <= self._looked_into or self._session.is_silent:
+        if oddities <= self._looked_into or self._session.testing.is_silent:
             return
         from ipy_torchenv.api import inspection
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-import functools
 import linecache
-import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -48,17 +46,6 @@ def parse_file(path: str) -> Unit | None:
         return Unit(python, _parse(python), python.split("\n"), file=_short(path))
     except (SyntaxError, ValueError, RuntimeError, MemoryError):
         return None
-
-
-def loop_targets(texts: Iterable[str]) -> set[str]:
-    """The names that follow a `for`, found without parsing."""
-    return set().union(*map(_loop_targets, texts))
-
-
-@functools.lru_cache(4096)
-def _loop_targets(text: str) -> frozenset[str]:
-    headers = re.findall(r"^\s*for (.+?) in ", text, re.MULTILINE)
-    return frozenset(name for header in headers for name in re.findall(r"\w+", header))
 
 
 def magic_call(node: ast.AST) -> tuple[str, str, str | None] | None:

@@ -32,7 +32,12 @@ def failed_cell(cells: Sequence[CellRun], error: BaseException, to_python: Calla
 
 
 def replay_cells(
-    cells: Sequence[CellRun], to_python: Callable[[str], str], failed: CellRun | None = None, trail: Sequence[Code] = ()
+    cells: Sequence[CellRun],
+    to_python: Callable[[str], str],
+    failed: CellRun | None = None,
+    trail: Sequence[Code] = (),
+    *,
+    thorough: bool = True,
 ) -> Flow:
     machine = Machine(to_python, run_block)
     cut_short, runs_left = [], Counter(run.text for run in cells)
@@ -42,7 +47,7 @@ def replay_cells(
             continue
         machine.context = machine.context._replace(run=index)
         runs_left[run.text] -= 1
-        machine.thorough = index >= len(cells) - THOROUGH_CELLS and runs_left[run.text] < THOROUGH_RERUNS
+        machine.thorough = thorough and index >= len(cells) - THOROUGH_CELLS and runs_left[run.text] < THOROUGH_RERUNS
         if run.grad_enabled is not None and run.grad_enabled != (machine.context.off is None):
             machine.switch_grad(None if run.grad_enabled else GradOff("switch", "", None))
         ends = [Code("", unit.python, run.stopped_at)] if run.stopped_at else []
