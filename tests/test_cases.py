@@ -56,11 +56,12 @@ def cells_of(body, left_out):
     return ["\n".join(cell) for cell in kept if cell]
 
 
-def run(kernel, cells):
+def run(kernel, case, left_out):
     """The error that ended the notebook, and the marked line."""
-    kernel.ok(PRELUDE)
+    # IPython's usual traceback takes longer than the rest of a case, and matters only for the frames that it may hold.
+    kernel.ok(f"{PRELUDE}%xmode {'Context' if case['rule'] == 'memory-held' else 'Plain'}")
     marked = None
-    for cell in cells:
+    for cell in cells_of(case["body"], left_out):
         reply = kernel.run(cell)
         for number, line in enumerate(cell.split("\n"), 1):
             if line.endswith("#!"):
@@ -79,7 +80,7 @@ FAULTS = [case for case in CASES if case.values[0]["severity"]]
 def test_a_fault_is_found_once_by_name_and_line(kernel, case):
     if "before any backward" in case["title"] and not torch_private.can_read_saved_tensors():
         pytest.skip("this torch hides saved tensors")
-    raised, marked, traceback = run(kernel, cells_of(case["body"], "+"))
+    raised, marked, traceback = run(kernel, case, "+")
     assert raised == case["raises"], traceback
     report = kernel.report(case["arguments"] or "")
     assert [(found["rule"], found["severity"]) for found in report["findings"]] == [(case["rule"], case["severity"])]
@@ -94,7 +95,7 @@ def test_a_fault_is_found_once_by_name_and_line(kernel, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_sound_code_gets_no_finding(kernel, case):
-    raised, _, traceback = run(kernel, cells_of(case["body"], "-"))
+    raised, _, traceback = run(kernel, case, "-")
     assert raised is None, traceback
     report = kernel.report(case["arguments"] or "")
     assert report["findings"] == []
