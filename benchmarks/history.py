@@ -1,4 +1,4 @@
-"""`%check_graph` in a long session, beside IPython's own work of reading the same cells."""
+"""`%check_graph` after many cells, beside IPython's own work of reading the same cells."""
 
 from __future__ import annotations
 

@@ -19,7 +19,9 @@ def draw() -> object:
 
 run(f"%load_ext ipy_torchenv\n{MODELS['IMPORTS']}{MODELS['TRANSFORMER']}")
 variables = shell().user_ns
-if shutil.which("dot") and (torchviz := peer("torchviz")):
+if not shutil.which("dot"):
+    print("  (Graphviz's `dot` is not installed)")
+elif torchviz := peer("torchviz"):
     names = dict(variables["model"].named_parameters())
     figure = ratio(draw, lambda: torchviz.make_dot(variables["loss"], names).pipe("svg"), ROUNDS)
     tell("12-layer transformer, to torchviz", figure)
