@@ -1,6 +1,10 @@
 """Loading, reloading and unloading."""
 
+import re
 import textwrap
+from pathlib import Path
+
+from kernels import Kernel
 
 SNAPSHOT = textwrap.dedent("""
     import os, sys
@@ -27,6 +31,20 @@ def test_loading_and_looking_import_no_torch(fresh_kernel):
     fresh_kernel.ok("%torch_params\n%check_graph --explain graph-cut\n%nograd?")
     assert fresh_kernel.completions("%torch_device cu") == ["%torch_device cuda"]
     assert not fresh_kernel.value(TORCH_IMPORTED)
+
+
+def test_the_line_in_the_manual_loads_it_from_a_profile(tmp_path):
+    manual = (Path(__file__).parent.parent / "docs" / "magics.md").read_text()
+    (line,) = re.findall(r"`(c\.InteractiveShellApp\..+?)`", manual)
+    (tmp_path / "profile_default").mkdir()
+    (tmp_path / "profile_default" / "ipython_config.py").write_text(line)
+    with Kernel(IPYTHONDIR=str(tmp_path)) as kernel:
+        assert not kernel.value(TORCH_IMPORTED)
+        kernel.ok("import torch")
+        number = kernel.ok("torch.set_grad_enabled(False)").number
+        error = kernel.run("(torch.ones(1, requires_grad=True) * 2).backward()")
+        assert "error[grad-mode-off]" in error.shown
+        assert f"In [{number}], line 1" in error.shown
 
 
 def test_hooks_attach_when_torch_is_imported_in_the_middle_of_a_cell(fresh_kernel):
