@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
+
+from ipy_torchenv.core.plain_data import as_dict
 
 
 @dataclass(frozen=True)
@@ -23,4 +25,4 @@ class EnvironmentData:
         return {setting.key: setting.value for setting in self.settings}[key]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"settings": [asdict(setting) for setting in self.settings], "notes": list(self.notes)}
+        return as_dict(self)

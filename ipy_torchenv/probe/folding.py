@@ -139,7 +139,8 @@ class FoldingScanner(Scanner):
     def _unfolded(self, module: Module) -> dict[str, Thing]:
         census, (place, outermost) = self._census, self._folded[module]
         value, stretch = census.modules[place], census.stretch(place)
-        tables = torch_private.module_tables(ClassView(type(value)).attributes_uncopied(value)) or ()
+        own_view = self._view(type(value))
+        tables = torch_private.module_tables(own_view.attributes_uncopied(value) if own_view else {}) or ()
         parts: dict[str, Thing] = {}
         # What another thread has added meanwhile is in no table, and is passed by.
         for step, item in (pair for table in tables for pair in steps.registered(type(value), table)):

@@ -18,9 +18,7 @@ _USUAL = {"weight": ".weight", "bias": ".bias"}
 
 
 def to_item(key: object, position: int) -> str:
-    if type(key) is int:
-        return f"[{key}]"
-    if type(key) is str:
+    if type(key) is int or type(key) is str:
         return index_step(key)
     parts = key if type(key) is tuple else (key,)
     is_literal = all(type(part) in (str, int, float, bool, NoneType) for part in parts)

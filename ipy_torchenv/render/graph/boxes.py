@@ -56,8 +56,9 @@ class _Drawer:
         if len(edges) > MOST_EDGES:
             notes.append(f"Left out: the {len(edges) - MOST_EDGES:,} longest arrows.")
             edges = sorted(sorted(edges, key=lambda edge: abs(edge.target - edge.source))[:MOST_EDGES])
+        headline = captions.headline(scene, self._ops, is_partly_freed=self._is_partly_freed)
         return PictureData(
-            *(captions.headline(scene, self._ops), top, tuple(edges), tuple(sorted(devices))),
+            *(headline, top, tuple(edges), tuple(sorted(devices))),
             *(trace.nodes, trace.saved_bytes, tuple(notes), tuple(scene.findings)),
         )
 

@@ -8,18 +8,18 @@ from ipy_torchenv.core.facts import Thing
 from ipy_torchenv.core.picture import Box
 from ipy_torchenv.core.trace import Op
 from ipy_torchenv.core.wording import count, listing, quoted, size
-from ipy_torchenv.render.graph import labels, opening
+from ipy_torchenv.render.graph import labels
 from ipy_torchenv.render.graph.opening import MOST_BOXES
 from ipy_torchenv.render.graph.scene import Scene
 
 
-def headline(scene: Scene, drawn: list[Op]) -> str:
+def headline(scene: Scene, drawn: Sequence[Op], *, is_partly_freed: bool) -> str:
     trace, names = scene.trace, quoted(list(map(labels.clipped, scene.title)))
     if not trace.nodes:
         return f"{names}: no graph"
     devices = listing(sorted({op.device for op in drawn}), 8)
     saved = "" if trace.saved_bytes is None else f", {size(trace.saved_bytes)} saved for backward"
-    if any(op.freed for op in drawn) and not opening.is_partly_freed(drawn):
+    if any(op.freed for op in drawn) and not is_partly_freed:
         saved = "; a backward has freed what it saved"
     ops = count(trace.nodes - len(trace.leaves), "op")
     return f"{names}: {ops} and {count(len(trace.leaves), 'parameter')} on {devices}{saved}"
