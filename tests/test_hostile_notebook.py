@@ -168,8 +168,7 @@ def test_it_names_the_limit_where_it_stops_short(hostile, magic):
 def test_what_another_thread_trains_is_not_read_and_not_moved(hostile):
     assert "of what the thread `Thread-" in hostile.ok("%check_graph").shown
     assert "is training; stop it first" in hostile.refusal("%torch_move cpu")
-    hostile.ok("gradients = %show_grads -o -q busy, model --of model(square).sum()")
-    assert hostile.value("[row.name for row in gradients.rows]") == ["model[0]", "model[1]"]
+    assert "of what the thread `Thread-" in hostile.ok("%show_grads busy --of busy(square).sum()").shown
 
 
 def test_looking_again_and_again_at_what_a_thread_trains_does_not_crash(fresh_kernel):

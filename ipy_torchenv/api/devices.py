@@ -72,7 +72,7 @@ def _move(words: str, asked: Mapping[str, object], caller: FrameType | None, unt
     if name == "meta":
         raise TorchEnvError("`meta` holds no values, so moving there would destroy them; nothing was moved")
     if training := threads.training():
-        raise TorchEnvError(f"the thread `{training.thread}` is training; stop it first. Nothing was moved")
+        raise TorchEnvError(f"{training.statement}; stop it first. Nothing was moved")
     variables = namespace.variables(caller)
     plan = movable.plan(name, variables, namespace.loop_variables(), asked)
     namespace.refuse_all({name: asked[name] for name in plan.empty})

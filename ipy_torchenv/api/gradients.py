@@ -59,8 +59,10 @@ def grads_named(asked: Mapping[str, object], loss: Mapping[str, object], caller:
         return Gradients(_IN_GRAD)
     from ipy_torchenv import torch_private
     from ipy_torchenv.gradients import layers
-    from ipy_torchenv.probe import tensors
+    from ipy_torchenv.probe import tensors, threads
 
+    if training := threads.training():
+        return Gradients(_IN_GRAD, notes=(f"skipped: {training.limit}",))
     found = layers.find(asked, {**namespace.variables(caller), **loss}, namespace.loop_variables())
     for name in found.empty:
         raise TorchEnvError(f"`{name}` ({type(asked[name]).__name__}) has no parameter, and is no tensor")
@@ -107,9 +109,13 @@ def capturing(
 def _captured(capture: Capture | None) -> Gradients:
     if capture is None or not capture.passes:
         return Gradients("captured", notes=("No `.backward()` ran, so there was nothing to capture.",))
+    from ipy_torchenv.probe import threads
+
     layers = list(capture.layers.values())
     gradients = {name: capture.gradients.get(name) for layer in layers for name in layer.tensors}
     notes = [f"`{text}` was not there when backward began: {reason}" for text, reason in capture.failures.items()]
+    if training := threads.training():
+        notes.append(f"skipped: {training.limit}")
     origin = "from the backward pass"
     if capture.passes > 1:
         origin = f"each from the last of {capture.passes:,} backward passes that reached it"

@@ -13,6 +13,7 @@ from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.gradcheck import Call
 from ipy_torchenv.core.wording import count
 from ipy_torchenv.gradients import untouched
+from ipy_torchenv.probe import threads
 
 MOST_ELEMENTS = 2_000  # of the inputs, and of the outputs: each costs passes, and their product memory
 
@@ -26,6 +27,8 @@ class Problem(NamedTuple):
 def problem_of(call: Call) -> tuple[Problem, list[str]]:
     """Also gives the floating-point inputs that are left out, since they do not require grad."""
     module = _module_of(call.function)
+    if module is not None and (training := threads.training()):
+        raise TorchEnvError(f"{training.statement}, and would meet the copies put into `{call.name}`; stop it first")
     state = dict([*module.named_parameters(), *module.named_buffers()]) if module else {}
     names, leaves, rebuild = torch_private.flattened(
         [*call.arguments, *call.keywords.values(), *state.values()],

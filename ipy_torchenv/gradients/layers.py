@@ -34,27 +34,23 @@ class Found(NamedTuple):
 
 
 def find(asked: Mapping[str, object], variables: Mapping[str, object], incidental: Container[str] = ()) -> Found:
-    """With nothing asked, those of all models, and the loose tensors that learn."""
+    """With nothing asked, those of all models, and the loose tensors that learn. None while a thread trains."""
     scanner = Scanner(ON_REQUEST)
     with torch_private.no_torch_function(), without_collections():
         roots = scanner.scan(asked)
         name_all(roots)  # as they were typed
         facts = scan_and_name(scanner, variables, asked, incidental)
+    empty = [name for name in asked if name not in roots or not any(_layers_in(roots[name], set()))]
+    if scanner.training:
+        return Found([], empty, [], scanner.limits_met())
     starts = list(roots.values()) if asked else [*facts.models, *(leaf for leaf in facts.leaves if leaf.name)]
     seen: set[Thing] = set()
     layers = [
         Layer(path, {each.name or path[-1]: scanner.found[each.identity][0] for each in own})
         for start in starts
         for path, own in _layers_in(start, seen)
-        if not any(each.is_busy for each in own)
     ]
-    empty = [name for name in asked if name not in roots or not any(_layers_in(roots[name], set()))]
-    objects = [value for value, thing in scanner.found.values() if not (scanner.training and _is_busy(thing))]
-    return Found(layers, empty, objects, scanner.limits_met())
-
-
-def _is_busy(thing: Thing) -> bool:
-    return any(isinstance(each, Tensor) and each.is_busy for each in (thing, *thing.members.values()))
+    return Found(layers, empty, [value for value, _ in scanner.found.values()], scanner.limits_met())
 
 
 def _layers_in(start: Thing, seen: set[Thing]) -> Iterator[tuple[tuple[str, ...], list[Tensor]]]:

@@ -20,9 +20,9 @@ def _of_type(cls: type, name: str) -> Any:
 class ClassView:
     def __init__(self, cls: type) -> None:
         self.name: str = _of_type(cls, "__name__")
-        self.module = _module_of(cls)
+        self.module = module_of(cls)
         self.user_defined = is_user_module(self.module)
-        self._bases: tuple[type, ...] = _of_type(cls, "__mro__")
+        self.bases: tuple[type, ...] = _of_type(cls, "__mro__")
 
     def attributes(self, instance: object) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -52,7 +52,7 @@ class ClassView:
     @cached_property
     def class_attributes(self) -> Mapping[str, Any]:
         """What the user's own classes among its bases define."""
-        own = [base for base in reversed(self._bases) if is_user_module(_module_of(base))]
+        own = [base for base in reversed(self.bases) if is_user_module(module_of(base))]
         return {name: value for base in own for name, value in _of_type(base, "__dict__").items()}
 
     @cached_property
@@ -64,7 +64,7 @@ class ClassView:
     @cached_property
     def fields(self) -> tuple[str, ...]:
         """Those of a named tuple."""
-        declared = (_of_type(base, "__dict__").get("_fields") for base in self._bases)
+        declared = (_of_type(base, "__dict__").get("_fields") for base in self.bases)
         return next((fields for fields in declared if type(fields) is tuple), ())
 
     @cached_property
@@ -75,11 +75,16 @@ class ClassView:
     def _storage(self) -> dict[str, Any]:
         return {
             name: descriptor
-            for base in reversed(self._bases)
+            for base in reversed(self.bases)
             for name, descriptor in _of_type(base, "__dict__").items()
             if (name == "__dict__" and type(descriptor) is GetSetDescriptorType)
             or (type(descriptor) is MemberDescriptorType and (name == "__dict__" or not name.startswith("__")))
         }
+
+
+def attributes_of(instance: object) -> dict[str, Any]:
+    """As `vars`, but a copy."""
+    return ClassView(type(instance)).attributes(instance)
 
 
 def entries(table: Any) -> list[tuple[Any, Any]]:
@@ -99,7 +104,12 @@ def unwrapped_code(function: FunctionType) -> CodeType:
     return function.__code__
 
 
-def _module_of(cls: type) -> str:
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that it mentions, also in the functions within it."""
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if type(inner) is CodeType))
+
+
+def module_of(cls: type) -> str:
     try:
         module = _of_type(cls, "__module__")
     except AttributeError:

@@ -84,7 +84,7 @@ class _Books:
                 self.blocks[key].claims[Claim(name, only_kind or kind)] = None
 
     def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        return None if self._training and self._training.covers(tensor) else tensors.gradient(tensor)
+        return None if self._training else tensors.gradient(tensor)
 
     def _held_by(self, root: Thing) -> Iterator[tuple[str, torch.Tensor]]:
         for thing in root.within():

@@ -74,7 +74,7 @@ class Scanner:
         cls = type(value)
         view = None if cls is nn.Parameter else self._view(cls)
         name = view.name if view else "Parameter" if cls is nn.Parameter else "Tensor"
-        fact = tensors.describe(value, name, is_busy=self.training is not None and self.training.covers(value))
+        fact = tensors.describe(value, name, is_busy=self.training is not None)
         if fact.requires_grad and fact.is_leaf:
             fact.place = len(self.leaves)
             self.leaves.append(fact)

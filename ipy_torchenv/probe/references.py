@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from ipy_torchenv.core.user_code import is_user_file
-from ipy_torchenv.probe.classes import ClassView
+from ipy_torchenv.probe.classes import ClassView, names_in
 from ipy_torchenv.probe.inert import Views
 from ipy_torchenv.probe.objects import CONTAINERS
 
@@ -66,14 +66,10 @@ class References:
         inside: list[object] = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         if self._through_globals:
             namespace = function.__globals__
-            mentioned = _names(function.__code__) & namespace.keys()
+            mentioned = names_in(function.__code__) & namespace.keys()
             self.namespaces.setdefault(id(namespace), (namespace, set()))[1].update(mentioned)
             inside += [namespace[name] for name in mentioned]
         return inside
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if type(inner) is CodeType))
 
 
 def _items(value: Any) -> list[object]:

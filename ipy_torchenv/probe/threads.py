@@ -1,6 +1,7 @@
-"""Finds the other threads that are training.
+"""Finds the other threads that may be training.
 
 torch frees gradients and saved tensors without the GIL, so reading those of such a thread can crash the process.
+Nothing tells which tensors a thread will touch, so while there is one, those of no tensor are read.
 """
 
 from __future__ import annotations
@@ -9,42 +10,70 @@ import sys
 import threading
 import traceback
 import weakref
+from queue import SimpleQueue
+from types import FrameType
 from typing import Any, NamedTuple
 
-_optimizers: weakref.WeakKeyDictionary[threading.Thread, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+from ipy_torchenv.probe import reach
+from ipy_torchenv.probe.classes import attributes_of
+
+# The threads that these start never train, though they handle tensors.
+_HELPERS = ("torch.utils.data.", "torch._inductor.", "multiprocessing.queues", "tqdm.", "ipy_torchenv.")
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+_TASK = ("_target", "_args", "_kwargs", "function", "args", "kwargs")  # the attributes of a Thread, and of a Timer
+
+_noted: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class Training(NamedTuple):
     thread: str
-    parameters: frozenset[int] | None  # their ids; None if it may be any
+    is_certain: bool
 
-    def covers(self, leaf: object) -> bool:
-        return self.parameters is None or id(leaf) in self.parameters
+    @property
+    def statement(self) -> str:
+        return f"the thread `{self.thread}` {'is' if self.is_certain else 'may be'} training"
 
     @property
     def limit(self) -> str:
-        return f"the gradients and saved tensors of what the thread `{self.thread}` is training"
+        return f"the gradients and saved tensors of what {self.statement}, which could be any tensor"
+
+
+def note_training() -> None:
+    """Marks the calling thread as training for as long as it lives, except while it is an idle worker of a pool."""
+    _noted.add(threading.current_thread())
 
 
 def note_step(optimizer: object) -> None:
-    _optimizers.setdefault(threading.current_thread(), weakref.WeakSet()).add(optimizer)
+    note_training()
 
 
 def training() -> Training | None:
-    """One that has stepped an optimizer and is still alive, or that is in a function which calls `backward`."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    names, parameters, is_known = [], set[int](), True
-    for thread in others:
-        if optimizers := list(_optimizers.get(thread, ())):
-            parameters.update(id(each) for one in optimizers for group in one.param_groups for each in group["params"])
-            names.append(thread.name)
-        elif _calls_backward(thread):
-            names.append(thread.name)
-            is_known = False
-    return Training(names[0], frozenset(parameters) if is_known else None) if names else None
+    """One that has been marked, or whose code can lead to torch."""
+    # Without this frame, which would hold itself and so every caller's variables until the next collection.
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    for ident, frame in frames.items():
+        thread = threads.get(ident)  # `threading` knows nothing of one that `_thread` has started
+        if _may_train(thread, frame):
+            return Training(thread.name if thread else str(ident), thread in _noted)
+    return None
 
 
-def _calls_backward(thread: threading.Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident or 0)
-    stack = traceback.walk_stack(frame) if frame else ()
-    return any("backward" in (each.f_code.co_name, *each.f_code.co_names) for each, _ in stack)
+def _may_train(thread: threading.Thread | None, innermost: FrameType) -> bool:
+    stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+    modules = [reach.module_name(frame.f_globals) for frame in reversed(stack)]
+    starter = next((module for module in modules if module != "threading"), "")
+    if starter.startswith(_HELPERS):
+        return False
+    attributes = attributes_of(thread)
+    if starter in _POOLS and all(map(reach.is_standard, modules)):
+        return _has_jobs_waiting(attributes.get("_args", ()))
+    if thread in _noted:
+        return True
+    # The task counts too, since a thread that has only just started, or a timer, is not in it yet.
+    return reach.leads_to_torch(stack, [thread, *map(attributes.get, _TASK)])
+
+
+def _has_jobs_waiting(arguments: tuple[Any, ...]) -> bool:
+    return any(type(argument) is SimpleQueue and not argument.empty() for argument in arguments)
