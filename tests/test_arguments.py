@@ -86,6 +86,64 @@ def test_a_bad_argument_gets_one_line_with_the_nearest_spelling(kernel, typed, w
     assert words in kernel.refusal(typed)
 
 
+SLIPS = """
+model, x = nn.Linear(2, 1), torch.ones(3, 2, requires_grad=True)
+layers, loss = nn.Sequential(model), model(x).sum()
+class Twice(torch.autograd.Function):
+    forward = backward = staticmethod(lambda context, tensor: 2 * tensor)
+class Broken(nn.Module):
+    def forward(self, x):
+        return len(None)
+    __neg__ = __getitem__ = lambda *_: len(None)
+broken = Broken()
+"""
+
+
+def test_a_slip_in_an_expression_or_a_path_gets_one_line_with_its_cause(kernel):
+    kernel.ok(SLIPS)
+    for typed, cause in {
+        "%check_graph model[0]": "not subscriptable",
+        "%check_graph loss()": "not callable",
+        "%check_graph -model": "bad operand type",
+        "%check_graph x[0.5]": "IndexError",
+        "%check_graph x[9]": "out of bounds",
+        "%check_graph x @ x": "cannot be multiplied",
+        "%check_graph model()": "missing 1 required",
+        "%check_graph [each.wieght for each in layers]": "did you mean `weight`?",
+        "%check_graph [*loss]": "0-d tensor",
+        "%check_graph " + "+".join("x" * 5000): "too long or too deeply nested",
+        "%check_graph " + "-" * 9000 + " x": "too long or too deeply nested",
+        "%torch_params layers['a']": "TypeError",
+        "%torch_params layers[4]": "out of range",
+        "%why_grad model --of 1/0": "division by zero",
+        "%show_grads model --of loss()": "not callable",
+        "%%show_grads (yield)\npass": "cannot be evaluated here",
+        "%torch_device model[0]": "not subscriptable",
+        "%torch_move cpu model[0]": "not subscriptable",
+        "%nograd $model[0]": "not subscriptable",
+        "%torch_env seed={10**5000}": "cannot be written",
+        "%gradcheck model(**x)": "not a mapping",
+        "%gradcheck model(**{1: x})": "keys that are strings",
+        "%gradcheck model(*loss)": "0-d tensor",
+        "%gradcheck model(x, x)": "3 were given",
+        "%gradcheck Twice.apply(x, x)": "3 were given",
+        "%gradcheck torch.sin(x, dim=0)": "cannot be called like this",
+        f"%gradcheck model({'+'.join('x' * 900)})": "too long or too deeply nested",
+        "%show_graph loss --save ~nosuchuser9/a.svg": "no home folder",
+        f"%show_graph loss --save {'a' * 300}.svg": "too long",
+        "%show_graph loss --save {chr(0)}.svg": "NUL",
+        "%show_graph loss --save {chr(0xd800)}.svg": "cannot spell",
+    }.items():
+        assert cause in kernel.refusal(typed), typed[:60]
+
+
+def test_an_error_in_code_that_the_expression_calls_keeps_its_traceback(kernel):
+    kernel.ok(SLIPS)
+    for typed in "%check_graph broken(x)", "%check_graph -broken", "%check_graph broken[0]", "%gradcheck broken(x)":
+        assert "len(None)" in kernel.run(typed).traceback
+    assert "in Linear.forward" in kernel.run("%check_graph model(x.T)").traceback
+
+
 def test_expressions_are_python_evaluated_once_with_options_on_either_side(kernel):
     kernel.ok("calls = []\nout = torch.ones(2, 2, requires_grad=True) * 2\nf = lambda a, b: calls.append(b) or a")
     kernel.ok("r = %check_graph -o f(out, {'$x': '#, -q'}), out[:, 0], -out -q  # a comment")

@@ -49,7 +49,7 @@ class Picture(Shown, PictureData):
             with target.open("wb" if force else "xb") as file:
                 file.write(data)
         except OSError as error:
-            raise TorchEnvError(f"`{path}` cannot be written: {error.strerror}") from None
+            raise _unwritable(path, error) from None
         return target
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
@@ -113,14 +113,30 @@ def graph_named(
 
 
 def writable(path: str | os.PathLike[str], *, force: bool) -> Path:
-    target = Path(path).expanduser()
+    if "\0" in os.fspath(path):
+        raise TorchEnvError("a file's name cannot have a NUL character")
+    try:
+        target = Path(path).expanduser()
+    except RuntimeError:
+        raise TorchEnvError(f"there is no home folder `{Path(path).parts[0]}`") from None
     if target.suffix.lower() not in _FORMATS:
         raise TorchEnvError(f"`{path}` must end in .svg, .png or .dot")
-    if not target.parent.is_dir():
+    try:
+        os.fsencode(target)
+        has_folder, exists = target.parent.is_dir(), target.exists()
+    except UnicodeError:
+        raise TorchEnvError(f"the file system cannot spell {os.fspath(path)!a}") from None
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    if not has_folder:
         raise TorchEnvError(f"there is no folder `{target.parent}`")
-    if target.exists() and not force:
+    if exists and not force:
         raise TorchEnvError(f"`{path}` exists; `--force` overwrites it")
     return target
+
+
+def _unwritable(path: str | os.PathLike[str], error: OSError) -> TorchEnvError:
+    return TorchEnvError(f"`{path}` cannot be written: {error.strerror}")
 
 
 def _require_drawable(evidence: Evidence, roots: Sequence[str], focus: Sequence[str], wrt: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,6 +23,11 @@ from ipy_torchenv.probe.graph import nodes_behind
 MOST_SECONDS = 20
 
 _NONDETERMINISM = 1e-9  # a GPU sums in any order
+_CALLERS = (
+    (doubles.__name__, "function"),
+    ("torch.nn.modules.module", "_call_impl"),
+    ("torch.autograd.function", "apply"),
+)
 _TORCHS_WORDS = {
     "not multiplied by grad_output": "backward does not multiply by its incoming gradient",
     "not reentrant": "backward gives different results for the same inputs",
@@ -73,6 +79,11 @@ def _plain_autograd() -> Iterator[None]:
 def _first_outputs(call: Call, problem: Problem) -> tuple[torch.Tensor, ...]:
     try:
         outputs = problem.function(*problem.inputs.values())
+    except TypeError as error:
+        if _is_from_within(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise TorchEnvError(f"`{call.name}` cannot be called like this: {cause}") from None
     except RuntimeError as error:
         if "double" not in str(error).lower():
             raise
@@ -88,6 +99,13 @@ def _first_outputs(call: Call, problem: Problem) -> tuple[torch.Tensor, ...]:
             "let it keep its input's dtype"
         )
     return outputs
+
+
+def _is_from_within(error: TypeError) -> bool:
+    """Whether the function had begun to run. If its arguments do not fit, the last frame is that of its caller."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    module, function = innermost.f_globals.get("__name__"), innermost.f_code.co_name
+    return (module, function) not in _CALLERS
 
 
 def _backward(problem: Problem, outputs: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], **how: bool) -> Any:

@@ -1,10 +1,15 @@
-"""Reads objects and their classes without running a property, `__getattr__` or `__class__`."""
+"""Reads objects and their classes without running a property, `__getattr__` or `__class__`.
+
+A class is known by its id or compared with `is`: `==`, `in`, a set and `cls.name` would all ask its metaclass.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from functools import cached_property
+import operator
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from itertools import tee
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -19,7 +24,7 @@ def _of_type(cls: type, name: str) -> Any:
 
 class ClassView:
     def __init__(self, cls: type) -> None:
-        self.name: str = _of_type(cls, "__name__")
+        self.name: str = name_of(cls)
         self.module = module_of(cls)
         self.user_defined = is_user_module(self.module)
         self.bases: tuple[type, ...] = _of_type(cls, "__mro__")
@@ -53,7 +58,7 @@ class ClassView:
     def class_attributes(self) -> Mapping[str, Any]:
         """What the user's own classes among its bases define."""
         own = [base for base in reversed(self.bases) if is_user_module(module_of(base))]
-        return {name: value for base in own for name, value in _of_type(base, "__dict__").items()}
+        return {name: value for base in own for name, value in _of_type(base, "__dict__").items() if type(name) is str}
 
     @cached_property
     def methods(self) -> dict[str, Code]:
@@ -64,8 +69,8 @@ class ClassView:
     @cached_property
     def fields(self) -> tuple[str, ...]:
         """Those of a named tuple."""
-        declared = (_of_type(base, "__dict__").get("_fields") for base in self.bases)
-        return next((fields for fields in declared if type(fields) is tuple), ())
+        fields = inherited(self.bases[0], "_fields")
+        return fields if type(fields) is tuple and all(type(name) is str for name in fields) else ()
 
     @cached_property
     def _only_dict(self) -> Any:
@@ -80,6 +85,35 @@ class ClassView:
             if (name == "__dict__" and type(descriptor) is GetSetDescriptorType)
             or (type(descriptor) is MemberDescriptorType and (name == "__dict__" or not name.startswith("__")))
         }
+
+
+def name_of(cls: type) -> str:
+    name: str = _of_type(cls, "__name__")
+    return name
+
+
+def inherited(cls: type, name: str) -> Any:
+    """What the class or its nearest base defines under this name, unbound; None if none does."""
+    tables = (_of_type(base, "__dict__") for base in _of_type(cls, "__mro__"))
+    return next((table[name] for table in tables if name in table), None)
+
+
+def derives_from(cls: type, bases: Iterable[type]) -> bool:
+    """As `issubclass`, which hashes the class if a base is abstract."""
+    return any(type.__subclasscheck__(base, cls) for base in bases)
+
+
+def ids_of(*classes: type) -> frozenset[int]:
+    return frozenset(map(id, classes))
+
+
+def classes_of(values: Iterable[object]) -> dict[int, type]:
+    """By id. It takes no step in Python, since there may be millions, mostly of one class."""
+    classes = map(type, values)
+    if (first := next(classes, None)) is None:
+        return {}
+    for_keys, others = tee(filter(partial(operator.is_not, first), classes))
+    return {id(first): first} | dict(zip(map(id, for_keys), others, strict=True))
 
 
 def attributes_of(instance: object) -> dict[str, Any]:

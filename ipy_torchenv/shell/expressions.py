@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ast
 import re
+import traceback
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from types import GeneratorType
+from types import CodeType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from ipy_torchenv.core.errors import TorchEnvError, nearest
 from ipy_torchenv.core.keys import KEYS
+from ipy_torchenv.core.user_code import is_user_file
 
 if TYPE_CHECKING:
     from ipy_torchenv.core.gradcheck import Call
 
+_FILE = "<magic argument>"
+_LOOKUPS = ("__getattr__", "__getitem__")
 _SUBSTITUTION = re.compile(r"\$?\{([^{}]+)\}|\$([^\W\d][\w.]*(?:\[[^\]]*\])*)")
 
 
@@ -30,23 +34,32 @@ def split(text: str) -> list[str]:
         parsed = ast.parse(wrapped, mode="eval").body
     except (SyntaxError, ValueError):
         raise TorchEnvError(f"`{text}` is not Python{_advice(text)}") from None
+    except (RecursionError, MemoryError):
+        raise _too_deep(text) from None
     if not isinstance(parsed, ast.List) or any(isinstance(item, ast.Starred) for item in parsed.elts):
         raise TorchEnvError(f"`{text}` is not a list of expressions separated by commas")
     return [ast.get_source_segment(wrapped, item) or "" for item in parsed.elts]
 
 
+def compiled(text: str) -> CodeType:
+    try:
+        return compile(f"({text})", _FILE, "eval")
+    except (SyntaxError, ValueError) as error:
+        raise TorchEnvError(f"`{text}` cannot be evaluated here: {getattr(error, 'msg', error)}") from None
+    except (RecursionError, MemoryError):
+        raise _too_deep(text) from None
+
+
 def evaluate(text: str, variables: Mapping[str, Any]) -> object:
     """A slip in the expression itself is a one-line error; an error in code that it calls keeps its traceback."""
+    code = compiled(text)
     try:
-        return eval(compile(f"({text})", "<magic argument>", "eval"), dict(variables))
-    except SyntaxError as error:
-        raise TorchEnvError(f"`{text}` cannot be evaluated here: {error.msg}") from None
-    except (NameError, AttributeError, LookupError) as error:
-        frames = error.__traceback__ and error.__traceback__.tb_next
-        deeper = frames and frames.tb_next
-        if deeper and deeper.tb_frame.f_code.co_name not in ("__getattr__", "__getitem__"):
+        return eval(code, dict(variables))
+    except Exception as error:
+        if not _is_slip(error):
             raise
-        raise TorchEnvError(f"`{text}`: {type(error).__name__}: {error}{_suggestion(error, variables)}") from None
+        cause = str(error).partition("\n")[0]
+        raise TorchEnvError(f"`{text}`: {type(error).__name__}: {cause}{_suggestion(error, variables)}") from None
 
 
 def evaluate_all(text: str, variables: Mapping[str, Any]) -> dict[str, object]:
@@ -60,7 +73,17 @@ def evaluate_all(text: str, variables: Mapping[str, Any]) -> dict[str, object]:
 
 def call(text: str, variables: Mapping[str, Any]) -> Call:
     """Evaluates the function and the arguments of a call, and does not make it."""
+    try:
+        return _call(text, variables)
+    except RecursionError as error:
+        if any(frame.f_code.co_filename == _FILE for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        raise _too_deep(text) from None
+
+
+def _call(text: str, variables: Mapping[str, Any]) -> Call:
     from ipy_torchenv.core.gradcheck import Call
+    from ipy_torchenv.probe.classes import name_of
 
     node = ast.parse(f"({text})", mode="eval").body if len(split(text)) == 1 else None
     if (
@@ -70,7 +93,7 @@ def call(text: str, variables: Mapping[str, Any]) -> Call:
     ):
         # A Function further in must run at each pass, so the whole expression is a function of its tensors.
         used = dict.fromkeys(each.id for each in ast.walk(node) if isinstance(each, ast.Name))
-        tensors = [name for name in used if type(variables.get(name)).__name__ in ("Tensor", "Parameter")]
+        tensors = [name for name in used if name_of(type(variables.get(name))) in ("Tensor", "Parameter")]
         whole = evaluate(f"lambda {', '.join(tensors)}: {text}", variables)
         return Call(text, whole, [variables[name] for name in tensors], {}, tensors)
     if not isinstance(node, ast.Call):
@@ -81,14 +104,20 @@ def call(text: str, variables: Mapping[str, Any]) -> Call:
     keywords: dict[str, tuple[str, Any]] = {}
     for each in node.args:
         source = ast.unparse(each.value if isinstance(each, ast.Starred) else each)
-        value: Any = evaluate(source, variables)
-        starred = isinstance(each, ast.Starred)
-        arguments += (
-            [(f"{source}[{place}]", item) for place, item in enumerate(value)] if starred else [(source, value)]
-        )
+        if isinstance(each, ast.Starred):
+            items: Any = evaluate(ast.unparse(ast.List([each])), variables)
+            arguments += [(f"{source}[{place}]", item) for place, item in enumerate(items)]
+        else:
+            arguments.append((source, evaluate(source, variables)))
     for keyword in node.keywords:
-        value = evaluate(source := ast.unparse(keyword.value), variables)
-        keywords |= {keyword.arg: (source, value)} if keyword.arg else {key: (key, item) for key, item in value.items()}
+        source = ast.unparse(keyword.value)
+        if keyword.arg:
+            keywords[keyword.arg] = source, evaluate(source, variables)
+            continue
+        table: Any = evaluate(ast.unparse(ast.Dict([None], [keyword.value])), variables)
+        if not all(isinstance(key, str) for key in table):
+            raise TorchEnvError(f"`**{source}` needs keys that are strings")
+        keywords |= {key: (key, item) for key, item in table.items()}
     names = [source for source, _ in (*arguments, *keywords.values())]
     return Call(
         name, function, [value for _, value in arguments], {key: each[1] for key, each in keywords.items()}, names
@@ -121,7 +150,35 @@ def substitute(text: str, variables: Mapping[str, Any]) -> str:
 
 
 def as_words(value: object) -> str:
-    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    try:
+        return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    except ValueError as error:  # a number with thousands of digits
+        raise TorchEnvError(f"the value cannot be written as a word: {error}") from None
+
+
+def _is_slip(error: Exception) -> bool:
+    """Whether the expression itself is at fault, and not any code that it calls."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    called = [frame.f_code for frame in frames if frame.f_code.co_filename != _FILE]
+    called = [code for code in called if code.co_name != "__torch_function__"]  # a mode stands before each op
+    if not called:
+        return True
+    if called[0].co_name in _LOOKUPS and isinstance(error, AttributeError | LookupError):
+        return True
+    if any(is_user_file(code.co_filename) for code in called):
+        return False
+    # A module calls its `forward` from there, so the arguments did not fit.
+    is_wrong_call = isinstance(error, TypeError) and all(code.co_name.endswith("_call_impl") for code in called)
+    return is_wrong_call or _is_operator(called[0].co_name)
+
+
+def _is_operator(function: str) -> bool:
+    """As `__getitem__` or `__iter__`, which are called by the syntax and not by name."""
+    return function.startswith("__") and function not in ("__call__", "__init__", "__new__")
+
+
+def _too_deep(text: str) -> TorchEnvError:
+    return TorchEnvError(f"`{text[:40]}…` is too long or too deeply nested; give its value a name first")
 
 
 def _is_apply(node: ast.AST) -> bool:
@@ -139,5 +196,5 @@ def _advice(text: str) -> str:
 def _suggestion(error: Exception, variables: Mapping[str, Any]) -> str:
     name = getattr(error, "name", None)
     choices: Iterable[str] = dir(error.obj) if isinstance(error, AttributeError) else variables
-    guess = name and nearest(name, [choice for choice in choices if not choice.startswith("_")])
+    guess = name and nearest(name, [choice for choice in choices if type(choice) is str and not choice.startswith("_")])
     return f"; did you mean `{guess}`?" if guess else ""

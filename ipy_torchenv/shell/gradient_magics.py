@@ -124,6 +124,8 @@ class GradientMagics(Magics):
             if loss:
                 raise TorchEnvError("`%%show_grads` listens to the cell's own backward, so it takes no `--of`")
             names = list(dict.fromkeys(expressions.split(text)))
+            for name in names:
+                expressions.compiled(name)  # a slip is told before the cell runs
         if cell == REST_OF_CELL and (running := self._session.running_cell()):
             self._session.for_rest_of_cell(self._capturing(names, running.text.partition("\n")[2], options))
             return None
