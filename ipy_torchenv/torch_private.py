@@ -36,13 +36,15 @@ RUN_BACKWARD, START_LOADER, NEXT_INDEX = "_engine_run_backward", "_get_iterator"
 GATHER_GROUP = "_init_group"
 WorkersIterator = getattr(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter", None)
 
+MOVING_METHODS = ("to", "_apply")  # of a module
+
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
     **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
 }
 _storage_address: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_address"]
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_MODULE_OF_CLASS = vars(type)["__module__"]
 _BREAK_TAKES_REASON = torch.__version__ >= "2.8"
 
 
@@ -184,6 +186,11 @@ def script_as(function: Any, op: str) -> Callable[[], object]:
 # Tensors and their memory
 
 
+def is_plain_tensor(value: object) -> bool:
+    """With `is`, since `in` would run the `__eq__` of a metaclass."""
+    return type(value) is torch.Tensor or type(value) is torch.nn.Parameter
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this is a view of, or itself."""
     base: torch.Tensor | None = TENSOR_BASE._base.__get__(tensor)
@@ -216,7 +223,7 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This process's shard of a DTensor, whose own ops may wait for the others; or the tensor itself."""
-    if type(tensor) in PLAIN_TENSORS or not type(tensor).__module__.startswith("torch.distributed."):
+    if is_plain_tensor(tensor) or not str(_MODULE_OF_CLASS.__get__(type(tensor))).startswith("torch.distributed."):
         return tensor
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -262,10 +269,6 @@ def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
 def module_bookkeeping() -> frozenset[str]:
     """The attributes that `Module.__init__` gives every module."""
     return frozenset([*vars(torch.nn.Module()), "_actual_script_module"])
-
-
-def overrides_moving(cls: type[torch.nn.Module]) -> bool:
-    return cls.to is not torch.nn.Module.to or cls._apply is not torch.nn.Module._apply
 
 
 def shards_of_gathered() -> dict[int, torch.Tensor]:
@@ -343,7 +346,7 @@ def plainly_saved(node: Any, slots: tuple[str, ...]) -> list[torch.Tensor] | Non
         for slot in slots:
             raw = getattr(node, slot)
             if (data := raw.data) is not None:
-                if type(data) not in PLAIN_TENSORS:
+                if type(data) is not torch.Tensor and type(data) is not torch.nn.Parameter:
                     return None
                 if data._version and raw.unpack_hook is None:
                     getattr(node, slot.removeprefix("_raw"))

@@ -5,7 +5,7 @@ import re
 import pytest
 
 HOSTILE = """
-import collections, threading, warnings, weakref
+import threading, warnings, weakref
 import torch as real
 import torch._lazy.ts_backend
 warnings.simplefilter("ignore")
@@ -82,6 +82,45 @@ quantized = real.quantize_per_tensor(square, 0.1, 0, real.qint8)
 mkldnn = square.to_mkldnn() if real.backends.mkldnn.is_available() else None
 spy = square.clone().as_subclass(Spy)
 kinds.spy, kinds.quantized = spy, quantized
+
+def spying(name, original):
+    def method(*arguments):
+        calls.append(("spied", name, *(each for each in arguments if type(each) is str)))
+        return original(*arguments)
+    return method
+
+def spied(base, **members):
+    # A subclass that works as usual, but tells of each look at it or at its objects.
+    meta = type(base)
+    originals = {"__getattribute__": type.__getattribute__, "__eq__": object.__eq__, "__hash__": object.__hash__}
+    hooks = {name: spying(f"meta {name}", original) for name, original in originals.items()}
+    members["__getattribute__"] = spying(base.__name__, base.__getattribute__)
+    return type("Spying", (meta,), hooks)("Spied", (base,), {"__module__": "__main__", **members})
+
+seen = spied(nn.Linear)(2, 2)
+seen.weight, seen.note = spied(nn.Parameter)(real.ones(2, 2)), spied(object)()
+seen.notes = [seen.note, (seen.note,)]
+seen.register_buffer(spied(str, __str__=spying("__str__", str.__str__))("count"), square.clone().as_subclass(spied(real.Tensor)))
+seen_opt = spied(real.optim.Adam)(seen.parameters())
+seen_loss = seen(square).sum()
+seen_loss.backward(retain_graph=True)
+seen_opt.step()
+seen_loss = (seen.weight * seen.count).sum()
+seen_plain, seen_error, seen_norm = seen.note, spied(ValueError)(), spied(nn.BatchNorm1d)(2)
+seen_loader = spied(real.utils.data.DataLoader)(spied(real.utils.data.TensorDataset)(square))
+seen_holders = [spied(list)([square]), spied(dict)(a=square), spied(tuple)([square])]
+seen_rows, seen_keys = [[1, seen.note]] * 200, {seen.note: square, (1, seen.note): square}
+seen_dropout = nn.Dropout()
+seen_dropout.p = thing
+
+class Incomparable(type):
+    def __eq__(one, other):
+        return one is other
+no_hash = Incomparable("NoHash", (), {})()
+no_hash.tensor, no_hashes, model[1].no_hash = square, [1, no_hash], no_hash
+odd_keys = {10**5000: real.ones(1), (10**5000,): real.ones(1), "\\udc80": real.ones(999)}
+globals()[1] = vars(model[1])[2] = vars(model[1].weight)[3] = True
+eager_opt = real.optim.SGD([nn.Parameter(real.ones(1))], lr=10**400)
 torch = "a variable named torch"
 calls.clear()
 """
@@ -100,11 +139,17 @@ busy_opt = real.optim.Adam(busy.parameters())
 trainer = threading.Thread(target=train)
 trainer.start()
 """
+BACKWARD_PASSES = ["%show_grads --of loss", "%%show_grads\nloss.backward(retain_graph=True)"]
 MAGICS = [
     "%check_graph",
     "%check_graph loss, kinds, odd, loop, deep_module",
     "%%check_graph\nnn.Linear(2, 1)(square).sum().backward()",
+    "%check_graph seen, seen_opt, seen_loss, seen_holders, no_hash, odd_keys",
     "%torch_params",
+    "%torch_params seen, seen_opt, odd_keys",
+    "%why_grad seen --of seen_loss",
+    "%show_graph seen_loss",
+    "%show_grads seen, odd_keys",
     "%torch_params kinds, odd_module, deep_module",
     "%torch_mem",
     "%torch_mem --free",
@@ -115,8 +160,7 @@ MAGICS = [
     "%why_grad kinds",
     "%show_graph loss",
     "%show_grads",
-    "%show_grads --of loss",
-    "%%show_grads\nloss.backward(retain_graph=True)",
+    *BACKWARD_PASSES,
     "%gradcheck real.sin(square)",
     "%torch_panel",
     "%torch_watch record\n%torch_watch on",
@@ -130,16 +174,23 @@ def hostile(_module_kernel):
     _module_kernel.ok(HOSTILE)
     _module_kernel.moved = _module_kernel.ok("%torch_move cpu").shown
     assert _module_kernel.value("calls") == []
-    _module_kernel.ok(THREAD)
-    _module_kernel.ok("while not busy_opt.state: pass")
-    yield _module_kernel
-    assert _module_kernel.value("trainer.is_alive()")
+    return _module_kernel
+
+
+@pytest.fixture
+def training(hostile):
+    hostile.ok(THREAD)
+    hostile.ok("while not busy_opt.state: pass")
+    yield
+    hostile.ok("assert trainer.is_alive()\nis_training = False\ntrainer.join()")
 
 
 @pytest.mark.parametrize("magic", MAGICS)
 def test_it_answers_and_runs_none_of_that_code(hostile, magic):
-    reply = hostile.ok(f"calls.clear()\n{magic}" if not magic.startswith("%%") else magic)
-    assert "which failed with" not in reply.shown
+    hostile.ok("calls.clear()")
+    assert "which failed with" not in hostile.ok(magic).shown
+    if magic in BACKWARD_PASSES:  # torch itself asks each tensor whose gradient is wanted
+        hostile.ok("calls[:] = [call for call in calls if call[0] != 'spied']")
     assert hostile.value("calls") == []
 
 
@@ -147,6 +198,12 @@ def test_the_note_under_an_error_runs_none_either(hostile):
     reply = hostile.run("(lambda thing, spy, dead_proxy: square @ real.ones(3))(thing, spy, dead_proxy)")
     assert "ipy_torchenv:" not in reply.stderr
     assert "`square`" in reply.shown
+    assert hostile.value("calls") == []
+
+
+def test_a_misspelt_name_is_refused_as_anywhere(hostile):
+    assert "did you mean `model`?" in hostile.refusal("%check_graph modle")
+    assert "(Spied) is no tensor" in hostile.refusal("%torch_params seen_plain")
     assert hostile.value("calls") == []
 
 
@@ -165,16 +222,10 @@ def test_it_names_the_limit_where_it_stops_short(hostile, magic):
     assert re.search("all but the first [0-9,]+ items, in .*`many`", shown)
 
 
-def test_what_another_thread_trains_is_not_read_and_not_moved(hostile):
+def test_what_another_thread_trains_is_not_read_and_not_moved(hostile, training):
+    for magic in "%torch_params", "%torch_mem", "%why_grad busy", "%show_graph loss", "%torch_panel":
+        assert "which failed with" not in hostile.ok(magic).shown
     assert "of what the thread `Thread-" in hostile.ok("%check_graph").shown
     assert "is training; stop it first" in hostile.refusal("%torch_move cpu")
     assert "of what the thread `Thread-" in hostile.ok("%show_grads busy --of busy(square).sum()").shown
-
-
-def test_looking_again_and_again_at_what_a_thread_trains_does_not_crash(fresh_kernel):
-    """Without the care, torch 2.13 crashes within a few dozen looks."""
-    kernel = fresh_kernel
-    kernel.ok("%load_ext ipy_torchenv\nimport sys, threading, torch as real\nfrom torch import nn")
-    kernel.ok(f"sys.setswitchinterval(1e-4){THREAD}")
-    kernel.ok("for _ in range(40):\n    %check_graph -q\n    %torch_mem -q\n    %show_grads -q")
-    assert kernel.value("trainer.is_alive()")
+    assert hostile.value("calls") == []

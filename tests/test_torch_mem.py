@@ -51,6 +51,14 @@ opt = torch.optim.SGD([block(3).requires_grad_()])
     assert holders(kernel) == [("opt", "optimized parameters", 3)]
 
 
+def test_of_many_variables_that_share_memory_the_first_are_named(kernel):
+    kernel.ok(f"{BLOCK}shared = [block(1), block(1)]\nglobals().update({{f'v{{k}}': [shared] for k in range(50)}})")
+    kernel.ok("v49.append(block(3))")
+    assert holders(kernel) == [("v49", "variable", 3), ("shared", "variable", 2, *(f"v{k}" for k in range(7)))]
+    number = kernel.ok("[shared]").number
+    assert memory(kernel, "--free")["dropped"] == [f"Out[{number}]"]
+
+
 def test_the_cpu_has_figures_and_a_rest(kernel):
     kernel.ok(f"{BLOCK}x = block(64)")
     (cpu,) = [each for each in memory(kernel)["devices"] if each["device"] == "cpu"]

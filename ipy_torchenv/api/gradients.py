@@ -60,18 +60,20 @@ def grads_named(asked: Mapping[str, object], loss: Mapping[str, object], caller:
     from ipy_torchenv import torch_private
     from ipy_torchenv.gradients import layers
     from ipy_torchenv.probe import tensors, threads
+    from ipy_torchenv.probe.classes import name_of
 
     if training := threads.training():
         return Gradients(_IN_GRAD, notes=(f"skipped: {training.limit}",))
     found = layers.find(asked, {**namespace.variables(caller), **loss}, namespace.loop_variables())
     for name in found.empty:
-        raise TorchEnvError(f"`{name}` ({type(asked[name]).__name__}) has no parameter, and is no tensor")
+        raise TorchEnvError(f"`{name}` ({name_of(type(asked[name]))}) has no parameter, and is no tensor")
     wanted = {name: each for layer in found.layers for name, each in layer.tensors.items()}
     notes = [f"skipped: {limit}" for limit in found.skipped]
     with torch_private.no_torch_function():
-        absent = {name: "it does not require grad" for name, each in wanted.items() if not each.requires_grad}
+        frozen = [name for name, each in wanted.items() if not tensors.read(each, "requires_grad")]
+        absent = dict.fromkeys(frozen, "it does not require grad")
         gradients = {name: tensors.gradient(each) for name, each in wanted.items()}
-        passing = [name for name, each in wanted.items() if not (each.is_leaf or each.retains_grad)]
+        passing = [name for name, each in wanted.items() if not tensors.keeps_gradient(each)]
     if loss:
         (name,) = loss
         gradients = _from_own_backward(asked, loss, wanted, found.objects, caller)

@@ -13,7 +13,12 @@ from ipy_torchenv.core.errors import TorchEnvError
 def variables(caller: FrameType | None) -> Mapping[str, object]:
     outer = notebook.current.variables() if notebook.current else caller.f_globals if caller else {}
     inner = caller.f_locals if caller and caller.f_locals is not caller.f_globals else {}
-    return {name: value for name, value in {**outer, **inner}.items() if name.isidentifier() and name[:2] != "__"}
+    return {name: value for name, value in {**outer, **inner}.items() if _is_variable(name)}
+
+
+def _is_variable(name: object) -> bool:
+    """`globals()` takes any key."""
+    return type(name) is str and name.isidentifier() and not name.startswith("__")
 
 
 def writable(caller: FrameType | None) -> dict[str, Any]:
@@ -34,8 +39,10 @@ def with_names(objects: Iterable[object], caller: FrameType) -> dict[str, object
 
 
 def refuse_all(asked: Mapping[str, object]) -> None:
+    from ipy_torchenv.probe.classes import name_of
+
     for name, value in asked.items():
         advice = "; give the tensor from before `.item()`" if type(value) is float else ""
         raise TorchEnvError(
-            f"`{name}` ({type(value).__name__}) is no tensor, model or optimizer, and holds none{advice}"
+            f"`{name}` ({name_of(type(value))}) is no tensor, model or optimizer, and holds none{advice}"
         )

@@ -19,7 +19,11 @@ Kind = TypeVar("Kind", bound="Thing")
 
 
 def index_step(key: str | int) -> str:
-    return f"[{key if type(key) is int else json.dumps(key, ensure_ascii=False)}]"
+    if type(key) is int:
+        return f"[{key}]" if key.bit_length() < 2_000 else f"[{key:#x}]"  # Python refuses to write so many decimals
+    literal = json.dumps(key, ensure_ascii=False)
+    # A file's name may have a lone surrogate, which no output can encode.
+    return f"[{literal.encode(errors='backslashreplace').decode()}]"
 
 
 _NONE: Any = MappingProxyType({})

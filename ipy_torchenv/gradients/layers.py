@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
 from ipy_torchenv import torch_private
-from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
+from ipy_torchenv.core.facts import Module, Tensor, Thing
 from ipy_torchenv.core.garbage import without_collections
+from ipy_torchenv.probe.containment import held_by
 from ipy_torchenv.probe.naming import name_all
 from ipy_torchenv.probe.objects import ON_REQUEST, Scanner
 from ipy_torchenv.probe.survey import scan_and_name
@@ -67,8 +68,4 @@ def _layers_in(start: Thing, seen: set[Thing]) -> Iterator[tuple[tuple[str, ...]
         elif isinstance(thing, Module) and (own := [each for each in thing.parameters.values() if each not in seen]):
             seen.update(own)
             yield path, own
-        pending += [(each, path, in_module or isinstance(thing, Module)) for each in reversed(list(_inside(thing)))]
-
-
-def _inside(thing: Thing) -> Iterable[Thing]:
-    return thing.parameters if isinstance(thing, Optimizer) else thing.members.values()
+        pending += [(each, path, in_module or isinstance(thing, Module)) for each in reversed(list(held_by(thing)))]

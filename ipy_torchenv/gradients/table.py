@@ -15,6 +15,7 @@ from ipy_torchenv import torch_private
 from ipy_torchenv.core.gradients import FAULTS, GradientRow
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.gradients.layers import Layer
+from ipy_torchenv.probe import tensors
 
 MOST_ROWS = 40
 # Small or large by itself proves little, so a mark needs two things.
@@ -89,11 +90,11 @@ def _measured(layer: Layer, gradients: Mapping[str, torch.Tensor | None], absent
 
 
 def _is_frozen(tensor: torch.Tensor) -> bool:
-    return issubclass(type(tensor), torch.nn.Parameter) and not tensor.requires_grad
+    return issubclass(type(tensor), torch.nn.Parameter) and not tensors.read(tensor, "requires_grad")
 
 
 def _sums(tensor: torch.Tensor) -> _Sums:
-    whole = torch_private.local_part(tensor).detach()
+    whole = torch_private.TENSOR_BASE.detach(torch_private.local_part(tensor))
     values = torch_private.dense_parts(whole.coalesce() if whole.is_sparse else whole)[-1]
     if values.element_size() < 4:
         values = values.float()

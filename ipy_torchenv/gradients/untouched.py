@@ -10,6 +10,7 @@ import torch
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe.classes import attributes_of
 
 
 @contextmanager
@@ -53,13 +54,16 @@ def gradients_and_statistics(objects: Sequence[Any]) -> Iterator[None]:
 
 
 def _set_gradient_aside(tensor: torch.Tensor, restore: ExitStack) -> None:
-    if tensors.read(tensor, "retains_grad") or (tensors.read(tensor, "is_leaf") and tensor.requires_grad):
+    if tensors.read(tensor, "retains_grad") or (
+        tensors.read(tensor, "is_leaf") and tensors.read(tensor, "requires_grad")
+    ):
         restore.callback(torch_private.TENSOR_BASE.grad.__set__, tensor, tensors.gradient(tensor))
-        tensor.grad = None
+        torch_private.TENSOR_BASE.grad.__set__(tensor, None)
 
 
 def _keep_buffers(module: object, restore: ExitStack) -> None:
-    tables = torch_private.module_tables(vars(module))
-    for buffer in tables[1].values() if tables and vars(module).get("training") else ():
+    own = attributes_of(module)
+    tables = torch_private.module_tables(own)
+    for buffer in tables[1].values() if tables and own.get("training") else ():
         if type(buffer) is torch.Tensor and not buffer.is_inference():
             restore.callback(buffer.data.copy_, buffer.clone())  # through `.data`, which leaves its version alone

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ipy_torchenv import torch_private
-from ipy_torchenv.probe.classes import ClassView
+from ipy_torchenv.probe.classes import ClassView, ids_of
 from ipy_torchenv.probe.objects import MOST_DEPTH, held_by_class
 
-_ATOMS = frozenset([int, float, bool, str, type(None)])
+_ATOMS = ids_of(int, float, bool, str, type(None))
 _LONGEST_SIZES = 8
 
 Likeness = tuple[torch.device, torch.dtype, bool | None]  # the last is `requires_grad`, and None for a buffer
@@ -67,7 +67,7 @@ class Census:
             tensors += buffers.values()
             self._buffers.append(range(first, len(tensors)))
         others = [*map(attributes.get, attributes.keys() - self._bookkeeping)]
-        if of_class or not _ATOMS.issuperset(map(type, others)):
+        if of_class or not _ATOMS.issuperset(map(id, map(type, others))):
             self.extras += [Extra(place, each, depth) for each in (*of_class, *others) if not _is_numbers(each)]
         if parts := [*dict.values(children)]:  # type: ignore[arg-type]
             for part in parts:
@@ -140,4 +140,4 @@ def is_plain(tensor: Any) -> bool:
 def _is_numbers(value: Any) -> bool:
     """As a convolution's `stride`."""
     is_short = (type(value) is tuple or type(value) is list) and len(value) <= _LONGEST_SIZES
-    return _ATOMS.issuperset(map(type, value if is_short else [value]))
+    return _ATOMS.issuperset(map(id, map(type, value if is_short else [value])))

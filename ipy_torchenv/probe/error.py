@@ -16,6 +16,7 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.errors import message_of
 from ipy_torchenv.core.facts import Code, Frame, Raised, Thing, index_step
 from ipy_torchenv.core.user_code import is_user_file, is_user_module
+from ipy_torchenv.probe.classes import by_name, name_of
 from ipy_torchenv.probe.objects import Scanner
 from ipy_torchenv.probe.places import place
 
@@ -31,7 +32,7 @@ def trail(error: BaseException) -> list[Code]:
 
 
 def describe(error: BaseException, scanner: Scanner) -> Raised:
-    return Raised(type(error).__name__, message_of(error), [_frame(entry, scanner) for entry in _entries(error)])
+    return Raised(name_of(type(error)), message_of(error), [_frame(entry, scanner) for entry in _entries(error)])
 
 
 def left_by(last: BaseException) -> Iterator[object]:
@@ -57,15 +58,19 @@ def kept_errors(variables: Mapping[str, Any]) -> dict[str, list[object]]:
     """What the errors in variables, or in short lists and dicts, keep alive."""
     found = {}
     for name, value in variables.items():
-        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        errors = [each for each in list(islice(items, _MOST_KEPT)) if issubclass(type(each), BaseException)]
+        items = [value]
+        if type(value) is dict:
+            items = list(islice(value.values(), _MOST_KEPT))
+        elif type(value) is list or type(value) is tuple:
+            items = list(value[:_MOST_KEPT])
+        errors = [each for each in items if issubclass(type(each), BaseException)]
         if errors:
             found[name] = [held for error in errors for held in left_by(error)]
     return found
 
 
 def _entries(error: BaseException) -> list[TracebackType]:
-    entries, entry = [], error.__traceback__
+    entries, entry = [], vars(BaseException)["__traceback__"].__get__(error)
     while entry is not None:
         if _module_name(entry).partition(".")[0] not in ("IPython", "ipy_torchenv"):
             entries.append(entry)
@@ -103,7 +108,7 @@ def _is_users(entry: TracebackType) -> bool:
 def _frame(entry: TracebackType, scanner: Scanner) -> Frame:
     live = entry.tb_frame
     frame = Frame(_place(entry), _is_users(entry))
-    local_values = {} if live.f_locals is live.f_globals else dict(live.f_locals)
+    local_values = {} if live.f_locals is live.f_globals else by_name(dict(live.f_locals))
     frame.variables = scanner.scan({name: value for name, value in local_values.items() if name.isidentifier()})
     for node in _failing(entry, frame.code):
         names = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)} - local_values.keys()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
+from types import FunctionType
 from typing import Any, TypeGuard
 
 import torch
@@ -11,74 +12,90 @@ from torch import nn
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core import vocabulary
-from ipy_torchenv.probe import tensors, values
-from ipy_torchenv.probe.classes import ClassView
+from ipy_torchenv.probe import optimizers, tensors, values
+from ipy_torchenv.probe.classes import entries, ids_of, inherited, module_of
+from ipy_torchenv.probe.inert import Views
 
 _MOST_ITEMS = 8  # of a container on a module: layers come first, or not at all
-_HOLDERS = (list, tuple, dict, set)
+_HOLDERS = ids_of(list, tuple, dict, set)
 
 
 def oddities(optimizer: torch.optim.Optimizer, variables: Sequence[object]) -> set[Hashable]:
     """Each is named so that the same one in a later cell is known again."""
     with torch_private.no_torch_function():
-        held = [each for group in optimizer.param_groups for each in group["params"]]
-        trainable = [each for each in held if each.requires_grad and each.is_leaf]
+        held = optimizers.parameters_of(optimizer)
+        trainable = [each for each in held if _requires_grad(each) and tensors.read(each, "is_leaf")]
         found: set[Hashable] = set()
-        if starved := tuple(id(each) for each in trainable if each.grad is None):
+        if starved := tuple(id(each) for each in trainable if tensors.gradient(each) is None):
             found.add(("no gradient", id(optimizer), starved))
-        if not trainable or any(each.grad is not None for each in held if not each.requires_grad):
+        if not trainable or any(tensors.gradient(each) is not None for each in held if not _requires_grad(each)):
             found.add(("frozen", id(optimizer)))
-        for module in _modules(variables):
-            found.update(_in_module(module))
-        found.update(("flag", id(each)) for each in held if _has_stray_flag(vars(each)))
+        views = Views()
+        for module, attributes in _modules(variables, views):
+            found.update(_in_module(module, attributes, views))
+        found.update(("flag", id(each)) for each in held if _has_stray_flag(tensors.instance_dict(each)))
     return found
 
 
 def has_nan(optimizer: torch.optim.Optimizer, *, has_stepped: bool) -> bool:
     """Before a step the gradients tell, and after it the weights: the gradients may have been cleared."""
     with torch_private.no_torch_function():
-        held = [each for group in optimizer.param_groups for each in group["params"] if each.is_leaf]
+        held = [each for each in optimizers.parameters_of(optimizer) if tensors.read(each, "is_leaf")]
         return bool(values.spoilt(held, of_values=has_stepped))
 
 
-def _modules(variables: Sequence[object]) -> Iterable[nn.Module]:
-    """Those in variables, or one attribute away as in a trainer, and their parts."""
+def _modules(variables: Sequence[object], views: Views) -> Iterable[tuple[nn.Module, dict[str, Any]]]:
+    """Those in variables, or one attribute away as in a trainer, and their parts. Each comes with its attributes."""
     pending = [each for each in variables if _is_module(each)]
     for holder in variables:
-        if type(holder).__module__ == "__main__" and not _is_module(holder) and not issubclass(type(holder), type):
-            pending += filter(_is_module, ClassView(type(holder)).attributes(holder).values())
-    seen: dict[int, nn.Module] = {}
+        view = views.of(type(holder))
+        if view and view.module == "__main__" and not _is_module(holder):
+            pending += filter(_is_module, view.attributes(holder).values())
+    seen: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
     while pending:
         module = pending.pop()
-        if id(module) not in seen and (tables := torch_private.module_tables(vars(module))):
-            seen[id(module)] = module
-            pending += filter(_is_module, tables[2].values())
+        if id(module) in seen or (view := views.of(type(module))) is None:
+            continue
+        attributes = view.attributes_uncopied(module)
+        if tables := torch_private.module_tables(attributes):
+            seen[id(module)] = module, attributes
+            pending += [part for _, part in entries(tables[2]) if _is_module(part)]
     return seen.values()
 
 
-def _in_module(module: nn.Module) -> Iterable[Hashable]:
-    attributes, cls = vars(module), type(module)
+def _in_module(module: nn.Module, attributes: dict[str, Any], views: Views) -> Iterable[Hashable]:
+    cls = type(module)
     if _has_stray_flag(attributes):
         yield "flag", id(module)
     for name in attributes.keys() - torch_private.module_bookkeeping() - {"_flat_weights"}:
-        if _holds_weights(attributes[name], 3):
+        if _holds_weights(attributes[name], 3, views):
             yield "unregistered", id(module), name
-    forward = getattr(vars(cls).get("forward"), "__code__", None) if cls.__module__ == "__main__" else None
-    if forward and any(name == "Parameter" or vocabulary.is_trainable_layer(name) for name in forward.co_names):
-        yield "built in forward", id(cls)
+    forward = inherited(cls, "forward") if module_of(cls) == "__main__" else None
+    if type(forward) is FunctionType:
+        names = forward.__code__.co_names
+        if any(name == "Parameter" or vocabulary.is_trainable_layer(name) for name in names):
+            yield "built in forward", id(cls)
 
 
-def _holds_weights(value: Any, depth: int) -> bool:
+def _holds_weights(value: Any, depth: int, views: Views) -> bool:
     cls = type(value)
     if issubclass(cls, torch.Tensor):
-        return bool(tensors.read(value, "requires_grad"))
-    if cls in _HOLDERS and depth:
+        return _requires_grad(value)
+    if _is_module(value):
+        return True
+    if not depth or (view := views.of(cls)) is None:
+        return False
+    if id(cls) in _HOLDERS:
         items = dict.values(value) if cls is dict else value
-        return any(_holds_weights(item, depth - 1) for item in islice(items, _MOST_ITEMS))
-    if cls.__module__ in ("__main__", "types", "collections") and depth and not _is_module(value):
-        inside = [*ClassView(cls).attributes(value).values(), *(dict.values(value) if issubclass(cls, dict) else ())]
-        return _holds_weights(inside, depth)
-    return _is_module(value)
+        return any(_holds_weights(item, depth - 1, views) for item in islice(items, _MOST_ITEMS))
+    if view.module in ("__main__", "types", "collections"):
+        inside = [*view.attributes(value).values(), *(dict.values(value) if issubclass(cls, dict) else ())]
+        return _holds_weights(inside, depth, views)
+    return False
+
+
+def _requires_grad(tensor: torch.Tensor) -> bool:
+    return bool(tensors.read(tensor, "requires_grad"))
 
 
 def _has_stray_flag(attributes: dict[str, object]) -> bool:

@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from ipy_torchenv.probe.classes import ClassView
+from ipy_torchenv.probe.classes import ClassView, derives_from
 
 _INERT = (
     *(str, bytes, bytearray, int, float, complex, range, type, types.NoneType, property, staticmethod, classmethod),
@@ -26,6 +26,6 @@ class Views:
         """None if its objects are not."""
         if id(cls) not in self._by_id:
             view = ClassView(cls)
-            is_inert = any(type.__subclasscheck__(base, cls) for base in _INERT)
+            is_inert = derives_from(cls, _INERT)
             self._by_id[id(cls)] = None if is_inert or view.module.partition(".")[0] in _INERT_PACKAGES else view
         return self._by_id[id(cls)]

@@ -16,7 +16,9 @@ from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
 from ipy_torchenv.core.garbage import without_collections
 from ipy_torchenv.core.moves import Stayed
 from ipy_torchenv.core.walking import breadth_first
-from ipy_torchenv.probe import pyro_store, tensors
+from ipy_torchenv.probe import optimizers, pyro_store, tensors
+from ipy_torchenv.probe.classes import ClassView, attributes_of, derives_from, entries, inherited, module_of, name_of
+from ipy_torchenv.probe.containment import held_by, nearest_tensors
 from ipy_torchenv.probe.naming import name_all, name_variables
 from ipy_torchenv.probe.objects import EVERYTHING, Scanner
 from ipy_torchenv.probe.references import References
@@ -39,6 +41,7 @@ class Item(NamedTuple):
 class Plan:
     device: torch.device
     items: list[Item] = field(default_factory=list)
+    # Those with a `.to()` of their own, each with its tensors.
     modules: list[tuple[torch.nn.Module, list[torch.Tensor]]] = field(default_factory=list)
     stayed: list[Stayed] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
@@ -61,7 +64,8 @@ def plan(
         planner = _Planner(scanner, with_index, set(named.values()))
         planner.add(named if asked else everything)
     planner.plan.skipped = scanner.limits_met()
-    planner.plan.empty = [name for name in asked if name not in named or not _tensors_within(named[name])]
+    holding = nearest_tensors(named.values(), lambda _: True)
+    planner.plan.empty = [name for name in asked if named.get(name) not in holding]
     return planner.plan
 
 
@@ -90,7 +94,7 @@ class _Planner:
         self.plan.modules = [
             (self._values[thing], [self._values[fact] for fact in thing.all_tensors])
             for thing in reached
-            if isinstance(thing, Module)
+            if isinstance(thing, Module) and _has_own_move(type(self._values[thing]))
         ]
         self._name_closed()
 
@@ -100,9 +104,9 @@ class _Planner:
         cls = type(self._values.get(thing))
         if issubclass(cls, data.DataLoader):
             return [member for step, member in thing.members.items() if step == ".dataset"]
-        if issubclass(cls, _OF_THE_CPU):
+        if derives_from(cls, _OF_THE_CPU):
             return ()
-        is_open = thing.is_container or thing.user_defined or issubclass(cls, _OPEN_CLASSES)
+        is_open = thing.is_container or thing.user_defined or derives_from(cls, _OPEN_CLASSES)
         is_open = is_open or _is_of_open_library(cls)
         if is_open or type(thing) is not Thing or thing in self._named or thing not in self._values:
             return thing.members.values()
@@ -120,16 +124,30 @@ class _Planner:
     def _set_aside(self) -> None:
         """What works only on the CPU stays there."""
         generator_state = "uint8", tuple(torch.get_rng_state().shape)
+        loaders = []
         for thing, value in self._values.items():
             if isinstance(thing, Tensor) and (thing.dtype, thing.shape) == generator_state and thing.device == "cpu":
                 self._settled.add(id(value))
             elif issubclass(type(value), PackedSequence):
-                self._settled.add(id(value[1]))
-            elif issubclass(type(value), data.DataLoader) and _needs_host(value) and self._device.type != "cpu":
-                for fact in _tensors_within(thing.members.get(".dataset", thing)):
-                    if fact.device == "cpu" and not self._named:
-                        reason = f"`{thing.name}` has workers or pins memory, and needs its data there"
-                        self._leave(self._values[fact], fact.name, reason)
+                self._settled.add(id(tuple.__getitem__(value, 1)))
+            elif issubclass(type(value), data.DataLoader) and _needs_host(value):
+                loaders.append(thing)
+        if self._device.type != "cpu" and not self._named:
+            self._leave_data_of(loaders)
+
+    def _leave_data_of(self, loaders: list[Thing]) -> None:
+        seen: set[Thing] = set()  # loaders may share their data
+
+        def unseen(holder: Thing) -> list[Thing]:
+            return [member for member in held_by(holder) if member not in seen]
+
+        for loader in loaders:
+            inside = list(breadth_first(Thing.holding([loader.members.get(".dataset", loader)]), unseen))
+            seen.update(inside)
+            for fact in inside:
+                if isinstance(fact, Tensor) and fact.device == "cpu":
+                    reason = f"`{loader.name}` has workers or pins memory, and needs its data there"
+                    self._leave(self._values[fact], fact.name, reason)
 
     def _gradients(self, owners: Mapping[int, Tensor]) -> Iterator[Item]:
         for fact, value in self._values.items():
@@ -139,14 +157,20 @@ class _Planner:
 
     def _optimizer_state(self, owners: Mapping[int, Tensor]) -> Iterator[Item]:
         for thing, optimizer in self._values.items():
-            for group in vars(optimizer).get("param_groups", ()) if isinstance(thing, Optimizer) else ():
+            if not isinstance(thing, Optimizer):
+                continue
+            attributes = attributes_of(optimizer)
+            states = {id(parameter): state for parameter, state in entries(attributes.get("state"))}
+            for parameter, group in optimizers.with_groups(attributes):
+                if id(parameter) not in owners:
+                    continue
                 counts_on_device = group.get("fused") or group.get("capturable")
-                for parameter in group["params"]:
-                    for key, value in optimizer.state.get(parameter, {}).items() if id(parameter) in owners else ():
-                        for tensor in References([value]).tensors:
-                            if key in _COUNTERS and tensor.is_cpu and not counts_on_device:
-                                self._settled.add(id(tensor))
-                            yield Item(tensor, f"{thing.name}.state", _variable(thing), parameter)
+                for key, value in entries(states.get(id(parameter))):
+                    is_counter = type(key) is str and key in _COUNTERS
+                    for tensor in References([value]).tensors:
+                        if is_counter and tensors.read(tensor, "is_cpu") and not counts_on_device:
+                            self._settled.add(id(tensor))
+                        yield Item(tensor, f"{thing.name}.state", _variable(thing), parameter)
 
     def _take(self, item: Item) -> None:
         tensor = item.tensor
@@ -163,9 +187,12 @@ class _Planner:
         self.plan.stayed.append(Stayed(name, str(tensors.read(tensor, "device")), reason))
 
     def _name_closed(self) -> None:
+        def is_left(fact: Tensor) -> bool:
+            return id(self._values[fact]) not in self._settled and fact.device != str(self._device)
+
+        left = nearest_tensors(self._closed, is_left)
         for thing in self._closed:
-            left = (fact for fact in _tensors_within(thing) if id(self._values[fact]) not in self._settled)
-            if fact := next((fact for fact in left if fact.device != str(self._device)), None):
+            if fact := left.get(thing):
                 reason = "a library's object moves only if you name it"
                 self.plan.stayed.append(Stayed(thing.name, fact.device, reason))
 
@@ -176,25 +203,29 @@ def _obstacle(tensor: torch.Tensor, *, is_dependent: bool) -> str:
         return "a result with a graph cannot move; compute it again"
     if tensors.read(tensor, "is_meta"):
         return "a meta tensor has no values to move"
-    if cls.to is not torch.Tensor.to or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"a {cls.__name__} must be moved by its own `.to()`"
+    if _overrides(cls, torch.Tensor, ("to", "__torch_dispatch__")):
+        return f"a {name_of(cls)} must be moved by its own `.to()`"
     return ""
 
 
+def _has_own_move(cls: type) -> bool:
+    """An RNN repacks its weights in `.to()`, and a Lightning module notes its device."""
+    return issubclass(cls, torch.jit.ScriptModule) or _overrides(cls, torch.nn.Module, torch_private.MOVING_METHODS)
+
+
+def _overrides(cls: type, base: type, methods: Iterable[str]) -> bool:
+    return any(inherited(cls, method) is not inherited(base, method) for method in methods)
+
+
 def _is_of_open_library(cls: type) -> bool:
-    return any(base.__module__.startswith(_OPEN_LIBRARIES) for base in cls.__mro__) and not issubclass(
-        cls, data.Dataset
-    )
+    if issubclass(cls, data.Dataset):
+        return False
+    return any(module_of(base).startswith(_OPEN_LIBRARIES) for base in ClassView(cls).bases)
 
 
-def _needs_host(loader: Any) -> bool:
-    return bool(vars(loader).get("num_workers") or vars(loader).get("pin_memory"))
-
-
-def _tensors_within(thing: Thing) -> list[Tensor]:
-    inside = list(thing.within())
-    held = [parameter for each in inside if isinstance(each, Optimizer) for parameter in each.parameters]
-    return [each for each in inside if isinstance(each, Tensor)] + held
+def _needs_host(loader: object) -> bool:
+    attributes = attributes_of(loader)
+    return bool(attributes.get("num_workers") or attributes.get("pin_memory"))
 
 
 def _variable(thing: Thing) -> str:

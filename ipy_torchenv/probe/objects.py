@@ -16,7 +16,7 @@ from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
 from ipy_torchenv.core.wording import quoted
 from ipy_torchenv.probe import optimizers, steps, tensors, threads
-from ipy_torchenv.probe.classes import ClassView
+from ipy_torchenv.probe.classes import ClassView, classes_of, ids_of
 from ipy_torchenv.probe.inert import Views
 
 
@@ -37,6 +37,7 @@ _INERT_FACTOR = 100  # numbers and strings are that much quicker to pass over
 _ROW_COST = 10  # and a row of them takes as long as that many
 _FEW = 100  # items, of which each may be worth a name though it is empty
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_ROWS = ids_of(list, tuple)
 _BY_MODE = (*nn.Dropout.__bases__, *nn.BatchNorm1d.__bases__)
 _FREEZING = ("requires_grad", "require_grad", "requires_grad_", "trainable")
 
@@ -156,12 +157,15 @@ class Scanner:
         most = _INERT_FACTOR * self._limits.items
         if length > (most // _ROW_COST if any(self._view(type(each)) for each in islice(items(), 1)) else most):
             return False
-        kinds = set(map(type, items()))
-        if length > _FEW and (kinds <= {list, tuple} or kinds == {dict}):
-            inner = chain.from_iterable(map(dict.values, items()) if kinds == {dict} else items())
-            kinds = set(map(type, islice(inner, most)))
-            kinds |= {list} if any(True for _ in islice(inner, 1)) else set()
-        return not any(map(self._view, kinds))
+        kinds = classes_of(items())
+        are_dicts = kinds.keys() == {id(dict)}
+        if length <= _FEW or not (are_dicts or kinds.keys() <= _ROWS):
+            return not any(map(self._view, kinds.values()))
+        # Long rows are opened one by one, and so only once however many lists share them.
+        if sum(map(len, items())) > min(most, _FEW * length):
+            return False
+        inner = chain.from_iterable(map(dict.values, items()) if are_dicts else items())
+        return not any(map(self._view, classes_of(inner).values()))
 
     def _open_module(self, value: nn.Module, module: Module, view: ClassView, depth: int) -> None:
         # A model may have 10,000 of these, most with two parameters and nothing else.
@@ -170,7 +174,7 @@ class Scanner:
         module.initialised = tables is not None
         module.training = attributes.get("training") is not False
         if issubclass(cls, _BY_MODE):
-            module.mode_matters = bool(attributes.get("p") or attributes.get("track_running_stats"))
+            module.mode_matters = _is_set(attributes.get("p")) or _is_set(attributes.get("track_running_stats"))
         members: dict[str, Thing] = {}
         if tables is not None:
             parameters, buffers, children = tables
@@ -187,7 +191,7 @@ class Scanner:
         others = {
             name: item
             for name, item in list(attributes.items())
-            if name not in bookkeeping and type(item) is not int and type(name) is str
+            if type(name) is str and name not in bookkeeping and type(item) is not int
         }
         if others or view.class_attributes:
             self._add_plain(module, view, others, depth)
@@ -217,6 +221,13 @@ class Scanner:
                 optimizer.rates |= dict.fromkeys(parameters, rate)
         for parameter, state in optimizers.state(attributes):
             optimizer.state[self.tensor(parameter)] = {key: self.tensor(item) for key, item in state.items()}
+
+
+def _is_set(option: object) -> bool:
+    """Anything but a plain number is taken to be, since its `__bool__` may be the user's."""
+    if type(option) is bool or type(option) is int or type(option) is float:
+        return bool(option)
+    return option is not None
 
 
 def held_by_class(view: ClassView) -> dict[str, object]:

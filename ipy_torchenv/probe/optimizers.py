@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ipy_torchenv.probe.classes import by_name, entries
+from ipy_torchenv.probe.classes import attributes_of, by_name, entries
 
 
 def groups(attributes: dict[str, Any]) -> Iterator[tuple[list[torch.Tensor], float | None]]:
     """The parameters of each, and its learning rate if that is a plain number."""
-    listed = attributes.get("param_groups")
-    for group in map(by_name, listed if type(listed) is list else ()):
-        held, rate = group.get("params"), group.get("lr")
-        parameters = [each for each in held if _is_tensor(each)] if type(held) is list else []
-        yield parameters, float(rate) if type(rate) is int or type(rate) is float else None
+    for parameters, group in _groups(attributes):
+        rate = group.get("lr")
+        if type(rate) is int and abs(rate) < sys.float_info.max:
+            rate = float(rate)
+        yield parameters, rate if type(rate) is float else None
+
+
+def with_groups(attributes: dict[str, Any]) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
+    """Each parameter with the options of its group."""
+    return ((parameter, group) for parameters, group in _groups(attributes) for parameter in parameters)
+
+
+def parameters_of(optimizer: object) -> list[torch.Tensor]:
+    return [parameter for parameters, _ in groups(attributes_of(optimizer)) for parameter in parameters]
 
 
 def state(attributes: dict[str, Any]) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
     for parameter, kept in entries(attributes.get("state")):
         if _is_tensor(parameter):
             yield parameter, {key: item for key, item in entries(kept) if type(key) is str and _is_tensor(item)}
+
+
+def _groups(attributes: dict[str, Any]) -> Iterator[tuple[list[torch.Tensor], dict[str, Any]]]:
+    listed = attributes.get("param_groups")
+    for group in map(by_name, listed if type(listed) is list else ()):
+        held = group.get("params")
+        yield [each for each in held if _is_tensor(each)] if type(held) is list else [], group
 
 
 def _is_tensor(value: object) -> bool:

@@ -12,7 +12,6 @@ from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Facts, Module, Tensor, Thing
 from ipy_torchenv.core.garbage import without_collections
 from ipy_torchenv.probe import optimizers
-from ipy_torchenv.probe.classes import ClassView
 from ipy_torchenv.probe.folding import FoldingScanner
 from ipy_torchenv.probe.objects import AFTER_EACH_CELL, ON_REQUEST
 from ipy_torchenv.probe.survey import scan_and_name
@@ -39,8 +38,7 @@ def of_everything(
     with torch_private.no_torch_function(), without_collections():
         for value in asked.values():
             if issubclass(type(value), torch.optim.Optimizer):  # its parameters are shown by name
-                for parameters, _ in optimizers.groups(ClassView(type(value)).attributes(value)):
-                    scanner.single_out(parameters)
+                scanner.single_out(optimizers.parameters_of(value))
         facts = scan_and_name(scanner, variables, asked, incidental)
         scanner.add_optimizers()
         yield Outline(scanner, facts)

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from ipy_torchenv.core.user_code import is_user_file
-from ipy_torchenv.probe.classes import ClassView, names_in
+from ipy_torchenv.probe.classes import ClassView, ids_of, names_in
 from ipy_torchenv.probe.inert import Views
 from ipy_torchenv.probe.objects import CONTAINERS
 
-_PLAIN = frozenset([str, bytes, int, float, bool, type(None)])
+_PLAIN = ids_of(str, bytes, int, float, bool, type(None))
 
 
 class References:
@@ -35,7 +35,7 @@ class References:
             value = pending.pop()
             if id(value) not in seen:
                 seen[id(value)] = value
-                pending += [item for item in self._inside(value) if type(item) not in _PLAIN]
+                pending += [item for item in self._inside(value) if id(type(item)) not in _PLAIN]
 
     def _inside(self, value: Any) -> Iterable[object]:
         cls = type(value)

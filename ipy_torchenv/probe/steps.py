@@ -10,28 +10,43 @@ import torch
 from torch import nn
 
 from ipy_torchenv.core.facts import index_step
-from ipy_torchenv.probe.classes import entries
+from ipy_torchenv.probe.classes import entries, ids_of
 
 _BY_POSITION = (nn.Sequential, nn.ModuleList, nn.ParameterList)
 _BY_KEY = (nn.ModuleDict, nn.ParameterDict)
+_LITERALS = ids_of(str, float, bool, NoneType)
+_MOST_BITS = 256  # of a number that is worth spelling out
 _USUAL = {"weight": ".weight", "bias": ".bias"}
 
 
 def to_item(key: object, position: int) -> str:
-    if type(key) is int or type(key) is str:
+    if type(key) is str or (type(key) is int and _is_literal(key)):
         return index_step(key)
     parts = key if type(key) is tuple else (key,)
-    is_literal = all(type(part) in (str, int, float, bool, NoneType) for part in parts)
-    return f"[{key!r}]" if is_literal else f"[<key {position}>]"
+    return f"[{key!r}]" if all(map(_is_literal, parts)) else f"[<key {position}>]"
 
 
 def registered(owner: type, table: Any) -> list[tuple[str, Any]]:
     """What is in one of a module's tables, with the step to each."""
     is_scripted = not issubclass(type(table), dict) and issubclass(owner, torch.jit.ScriptModule)
     found = list(table.items()) if is_scripted else entries(table)
+    found = [(name if type(name) is str else _as_text(name), item) for name, item in found]
     if issubclass(owner, _BY_KEY):
-        return [(index_step(str(name)), item) for name, item in found]
-    return [(_USUAL.get(name) or _to_registered(owner, str(name), type(item)), item) for name, item in found]
+        return [(index_step(name), item) for name, item in found]
+    return [(_USUAL.get(name) or _to_registered(owner, name, type(item)), item) for name, item in found]
+
+
+def _is_literal(key: object) -> bool:
+    if type(key) is int:
+        return key.bit_length() <= _MOST_BITS
+    return id(type(key)) in _LITERALS
+
+
+def _as_text(name: Any) -> str:
+    """torch also takes a subclass of `str` as a name, such as an enum's member."""
+    if issubclass(type(name), str):
+        return str.__str__(name)
+    return repr(name) if _is_literal(name) else f"<key at {id(name):#x}>"
 
 
 def _to_registered(owner: type, name: str, cls: type) -> str:

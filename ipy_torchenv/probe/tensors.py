@@ -17,6 +17,7 @@ from ipy_torchenv.torch_private import TENSOR_BASE, dense_parts, local_part
 _UNREADABLE = (RuntimeError, ValueError)  # nested tensors have no shape, some views no `grad_fn`
 _NOT_YET_SHAPED = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _NUMEL = TENSOR_BASE.numel
+_INSTANCE_DICT = vars(torch.Tensor)["__dict__"]
 _DEVICES: dict[torch.device, str] = {}
 _DTYPES: dict[torch.dtype, tuple[str, int]] = {}
 
@@ -28,14 +29,23 @@ def read(tensor: torch.Tensor, attribute: str, default: Any = None) -> Any:
         return default
 
 
+def instance_dict(tensor: torch.Tensor) -> dict[str, Any]:
+    """As `vars`, past a subclass's `__getattribute__`. It is the tensor's own, and not a copy."""
+    attributes: dict[str, Any] = _INSTANCE_DICT.__get__(tensor)
+    return attributes
+
+
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
     sizes = None if issubclass(type(tensor), _NOT_YET_SHAPED) else read(tensor, "shape")
     return tuple(sizes) if sizes is not None and torch.SymInt not in map(type, sizes) else None
 
 
+def keeps_gradient(tensor: torch.Tensor) -> bool:
+    return bool(read(tensor, "is_leaf", False) or read(tensor, "retains_grad", False))
+
+
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
-    keeps_one = read(tensor, "is_leaf", False) or read(tensor, "retains_grad", False)  # any other `.grad` warns
-    return read(tensor, "grad") if keeps_one else None
+    return read(tensor, "grad") if keeps_gradient(tensor) else None  # any other `.grad` warns
 
 
 def storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:

@@ -11,6 +11,7 @@ import torch
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Tensor
 from ipy_torchenv.probe import tensors
+from ipy_torchenv.probe.classes import entries
 from ipy_torchenv.probe.objects import Scanner
 from ipy_torchenv.torch_private import TENSOR_BASE
 
@@ -25,7 +26,7 @@ def add_to(scanner: Scanner) -> None:
         fact.memory = None if fact.device == "meta" else torch_private.storage_of(torch_private.local_part(value))
         fact.is_inference = TENSOR_BASE.is_inference(value)
         if fact.trainable or fact.is_parameter:
-            fact.flags = flags(vars(value))
+            fact.flags = flags(tensors.instance_dict(value))
             if not fact.is_busy:
                 fact.values = state_of(value)
                 fact.gradient = state_of(tensors.read(value, "grad")) if fact.has_grad else "none"
@@ -35,13 +36,13 @@ def add_to(scanner: Scanner) -> None:
 
 
 def flags(attributes: dict[str, Any]) -> dict[str, bool]:
-    return {name: value for name, value in attributes.items() if type(value) is bool}
+    return {name: value for name, value in entries(attributes) if type(value) is bool and type(name) is str}
 
 
 def can_read(tensor: torch.Tensor) -> bool:
     """A subclass's sum may run the user's code, or start a collective."""
     return (
-        type(tensor) in torch_private.PLAIN_TENSORS
+        torch_private.is_plain_tensor(tensor)
         and tensor.is_floating_point()
         and (tensor.is_cpu or (tensor.device.type not in _DEFERRED and not _is_capturing(tensor)))
     )
@@ -67,7 +68,7 @@ def _is_capturing(tensor: torch.Tensor) -> bool:
 
 def spoilt(parameters: Sequence[torch.Tensor], *, of_values: bool = False) -> list[torch.Tensor]:
     """Those with NaN values, or else with a gradient that is not finite. Waits for a device just once."""
-    pairs = ((each, each if of_values else each.grad) for each in parameters)
+    pairs = ((each, each if of_values else tensors.gradient(each)) for each in parameters)
     local = ((each, torch_private.local_part(part)) for each, part in pairs if part is not None)
     readable = [(each, part) for each, part in local if can_read(part) and not part.is_sparse]
     try:

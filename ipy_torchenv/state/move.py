@@ -58,7 +58,7 @@ class _Move:
             self._copy([item for item in items if item.follows is None])
             self._copy([item for item in items if item.follows is not None and self._arrives(item.follows)])
             moving = [item for item in items if id(item.tensor) in self._copies]
-            told = [module for module, held in self._plan.modules if self._must_be_told(module, held)]
+            told = [module for module, held in self._plan.modules if self._has_moved(held)]
             moved = tuple(_totals(moving))
             until.enter_context(interrupts.deferred())  # the copying, which takes the time, is done
             self._commit([item.tensor for item in moving], namespaces, undo)
@@ -81,13 +81,11 @@ class _Move:
                     self._stayed.append(Stayed(names[id(tensor)], str(tensor.device), reason))
 
     def _arrives(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._copies or tensor.device == self._device
+        return id(tensor) in self._copies or tensors.read(tensor, "device") == self._device
 
-    def _must_be_told(self, module: torch.nn.Module, held: list[Tensor]) -> bool:
-        """An RNN repacks its weights in `.to()`, and a Lightning module notes its device. Nothing is left to copy."""
-        is_scripted = isinstance(module, torch.jit.ScriptModule)
-        has_moved = any(id(tensor) in self._copies for tensor in held) and all(map(self._arrives, held))
-        return has_moved and (is_scripted or torch_private.overrides_moving(type(module)))
+    def _has_moved(self, held: list[Tensor]) -> bool:
+        """Whether a module's tensors have, so that its own `.to()` finds nothing left to copy."""
+        return any(id(tensor) in self._copies for tensor in held) and all(map(self._arrives, held))
 
     def _commit(self, moving: list[Tensor], namespaces: Iterable[object], undo: ExitStack) -> None:
         gradients = [(tensor, grad) for tensor in moving if (grad := tensors.gradient(tensor)) is not None]

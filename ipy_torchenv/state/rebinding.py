@@ -54,19 +54,26 @@ def replace(found: References, new: dict[int, object], undo: ExitStack) -> None:
 def _rebuilt_tuples(holders: list[Any], new: dict[int, object]) -> dict[int, object]:
     """A tuple cannot change, so it is replaced in turn, and then any tuple that holds it."""
     rebuilt: dict[int, object] = {}
-    tuples = [holder for holder in reversed(holders) if issubclass(type(holder), tuple)]
-    latest = new
-    while latest:
-        changed, latest = latest, {}
-        for old in tuples:
-            if any(id(item) in changed or id(item) in latest for item in tuple.__iter__(old)):
-                items = [new.get(id(item), rebuilt.get(id(item), item)) for item in tuple.__iter__(old)]
-                try:
-                    copy = tuple.__new__(type(old), items)
-                except TypeError:  # the results of `torch.max` and the like are made in C
-                    copy = type(old)(items)
-                rebuilt[id(old)] = latest[id(old)] = copy
+    tuples = {id(holder): holder for holder in holders if issubclass(type(holder), tuple)}
+    seen: set[int] = set()
+    pending = [(old, False) for old in tuples.values()]
+    while pending:
+        old, are_items_done = pending.pop()
+        if id(old) not in seen:
+            seen.add(id(old))
+            pending.append((old, True))
+            pending += [(item, False) for item in tuple.__iter__(old) if id(item) in tuples]
+        elif are_items_done and any(id(item) in new or id(item) in rebuilt for item in tuple.__iter__(old)):
+            items = [new.get(id(item), rebuilt.get(id(item), item)) for item in tuple.__iter__(old)]
+            rebuilt[id(old)] = _like(old, items)
     return rebuilt
+
+
+def _like(old: Any, items: list[object]) -> object:
+    try:
+        return tuple.__new__(type(old), items)
+    except TypeError:  # the results of `torch.max` and the like are made in C
+        return type(old)(items)
 
 
 def _replace_keys(table: Any, new: dict[int, object], undo: ExitStack) -> None:
