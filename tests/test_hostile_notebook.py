@@ -100,7 +100,8 @@ def spied(base, **members):
 seen = spied(nn.Linear)(2, 2)
 seen.weight, seen.note = spied(nn.Parameter)(real.ones(2, 2)), spied(object)()
 seen.notes = [seen.note, (seen.note,)]
-seen.register_buffer(spied(str, __str__=spying("__str__", str.__str__))("count"), square.clone().as_subclass(spied(real.Tensor)))
+seen_name = spied(str, __str__=spying("__str__", str.__str__))("count")
+seen.register_buffer(seen_name, square.clone().as_subclass(spied(real.Tensor)))
 seen_opt = spied(real.optim.Adam)(seen.parameters())
 seen_loss = seen(square).sum()
 seen_loss.backward(retain_graph=True)

@@ -22,6 +22,8 @@ class FoldingScanner(Scanner):
     So the ways to a tied weight, an unregistered layer or a part with a variable of its own are open as in any scan.
     """
 
+    reads_gradients = False  # so it need not ask, after each cell, what the other threads are doing
+
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
         self.wholes: dict[Tensor, Tensor] = {}  # from the sum of a folded part to that of the outermost one round it

@@ -43,13 +43,15 @@ _FREEZING = ("requires_grad", "require_grad", "requires_grad_", "trainable")
 
 
 class Scanner:
+    reads_gradients = True
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._opened = 0
         self.found: dict[int, tuple[Any, Thing]] = {}  # holds each object, so that no id is reused meanwhile
         self.leaves: list[Tensor] = []
         self.cut_short: dict[Thing, str] = {}
-        self.training = threads.training()
+        self.training = threads.training() if self.reads_gradients else None
         self._shards = torch_private.shards_of_gathered()
         self._view = Views().of
         self._pending: deque[tuple[Any, Thing, ClassView, int, int]] = deque()
@@ -75,19 +77,19 @@ class Scanner:
         cls = type(value)
         view = None if cls is nn.Parameter else self._view(cls)
         name = view.name if view else "Parameter" if cls is nn.Parameter else "Tensor"
-        fact = tensors.describe(value, name, is_busy=self.training is not None)
+        fact = tensors.describe(value, name, is_busy=self.training is not None or not self.reads_gradients)
         if fact.requires_grad and fact.is_leaf:
             fact.place = len(self.leaves)
             self.leaves.append(fact)
         self.found[id(value)] = value, fact
         return fact
 
-    def limits_met(self, *, with_gradients: bool = True) -> list[str]:
+    def limits_met(self) -> list[str]:
         """What has been left out, in words. The things must have their names by now."""
         places: dict[str, dict[str, None]] = {}
         for thing, limit in self.cut_short.items():
             places.setdefault(limit, {})[thing.name if len(thing.name) < _LONGEST_NAME else thing.variable.name] = None
-        busy = [self.training.limit] if self.training and with_gradients else []
+        busy = [self.training.limit] if self.training else []
         return [*(f"{limit}, in {quoted(list(names))}" for limit, names in places.items()), *busy]
 
     def _things(self, items: Iterable[tuple[str, object]], depth: int, library_depth: int) -> dict[str, Thing]:

@@ -46,7 +46,7 @@ def of_everything(
 
 class Outline:
     def __init__(self, scanner: FoldingScanner, facts: Facts) -> None:
-        facts.skipped = scanner.limits_met(with_gradients=False)
+        facts.skipped = scanner.limits_met()
         self.facts = facts
         self._scanner = scanner
         self._held: dict[Module, Held] = {}

@@ -36,7 +36,7 @@ def leads_to_torch(stack: list[types.FrameType], given: Iterable[object]) -> boo
     seen: dict[int, object] = {}
     while pending:
         value = pending.pop()
-        if id(value) in seen:
+        if value is None or id(value) in seen:
             continue
         seen[id(value)] = value
         if is_in_user_code and issubclass(type(value), _QUEUES):  # anything may have come out of it

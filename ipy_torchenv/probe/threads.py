@@ -19,6 +19,7 @@ from ipy_torchenv.probe.classes import attributes_of
 
 # The threads that these start never train, though they handle tensors.
 _HELPERS = ("torch.utils.data.", "torch._inductor.", "multiprocessing.queues", "tqdm.", "ipy_torchenv.")
+_LAUNCHERS = ("threading", "ipykernel.ipkernel")  # ipykernel 6.29 wraps the `run` of every thread
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 _TASK = ("_target", "_args", "_kwargs", "function", "args", "kwargs")  # the attributes of a Thread, and of a Timer
 
@@ -63,7 +64,8 @@ def training() -> Training | None:
 def _may_train(thread: threading.Thread | None, innermost: FrameType) -> bool:
     stack = [frame for frame, _ in traceback.walk_stack(innermost)]
     modules = [reach.module_name(frame.f_globals) for frame in reversed(stack)]
-    starter = next((module for module in modules if module != "threading"), "")
+    modules = [module for module in modules if module not in _LAUNCHERS]
+    starter = modules[0] if modules else ""
     if starter.startswith(_HELPERS):
         return False
     attributes = attributes_of(thread)
