@@ -9,7 +9,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
-from kernels import TIMEOUT
+from kernels import TIMEOUT, install_warm_spec
 from playwright.sync_api import expect
 
 expect.set_options(timeout=60_000)
@@ -32,6 +32,7 @@ def jupyter_server(folder):
     }
     (folder / "data/kernels/other").mkdir(parents=True)
     (folder / "data/kernels/other/kernel.json").write_text(json.dumps(other))
+    install_warm_spec(folder / "data")
     (folder / "root").mkdir()
     places = {
         "JUPYTER_CONFIG_DIR": "config",
@@ -73,7 +74,8 @@ class Lab:
         self.sent = []
         page.on("websocket", lambda socket: socket.on("framesent", lambda frame: self.sent.append(frame)))
 
-    def write(self, kernel="python3"):
+    def write(self, kernel="warm"):
+        """A `python3` kernel starts as a user's does, without torch."""
         name = f"{uuid.uuid4().hex[:6]}.ipynb"
         metadata = {"kernelspec": {"name": kernel, "display_name": kernel}}
         (self.root / name).write_text(

@@ -9,6 +9,9 @@ from kernels import Kernel
 
 IMPORTS = "import torch\nfrom torch import nn"
 START_OVER = """
+import sys
+for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+    vars(sys).pop(name, None)
 %reset -f
 import sys, torch
 if "pyro" in sys.modules:
@@ -22,7 +25,10 @@ torch.set_float32_matmul_precision("highest")
 torch.set_anomaly_enabled(False)
 if torch.are_deterministic_algorithms_enabled():
     torch.use_deterministic_algorithms(False)
+# Each `%reset` collects twice, which takes long with the objects of every imported library in view.
+__import__("gc").freeze()
 """
+FORGET_CELLS = "del get_ipython().history_manager.input_hist_raw[1:]"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,15 +36,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "on_device" in item.fixturenames or item.path.stem in ("test_notebooks", "test_accelerators"):
             item.add_marker("device")
-        # A kernel takes seconds to start, so the tests that share one stay on one worker.
+        # The tests that share a kernel, and what it has imported, stay on one worker.
         shares_a_kernel = "_module_kernel" in item.fixturenames and item.path.stem != "test_cases"
         if shares_a_kernel and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    # xdist hands out the groups first, and then the rest in order. With short tests last, the workers end together.
+    items.sort(key=lambda item: item.path.stem == "test_cases")
 
 
 @pytest.fixture(scope="module")
 def _module_kernel():
-    with Kernel() as started:
+    with Kernel(warm=True) as started:
         yield started
 
 
@@ -49,13 +57,10 @@ def kernel(_module_kernel):
 
 
 def _loaded(shared):
-    if not shared.is_warm:  # each `%reset` collects, which takes long with all of torch's objects in view
-        shared.is_warm = bool(shared.ok("import gc, torch._dynamo\ngc.freeze()\ndel gc", store_history=False))
     shared.ok(f"%load_ext ipy_torchenv\n{IMPORTS}")
     yield shared
     shared.ok("%unload_ext ipy_torchenv")
-    shared.ok(START_OVER)
-    shared.ok("del get_ipython().history_manager.input_hist_raw[1:]", store_history=False)
+    shared.ok(START_OVER + FORGET_CELLS, store_history=False)
 
 
 @pytest.fixture(scope="module", params=second_devices.PARAMETERS)
@@ -74,7 +79,14 @@ def on_device(request, _device_kernel):
 
 
 @pytest.fixture
+def warm_kernel():
+    """A real kernel of the test's own, in which no cell has run. It has torch in `sys.modules` already."""
+    with Kernel(warm=True) as started:
+        yield started
+
+
+@pytest.fixture
 def fresh_kernel():
-    """A real kernel in which nothing has run."""
+    """A real kernel in which nothing has run, started as a user's is. Importing torch there takes seconds."""
     with Kernel() as started:
         yield started

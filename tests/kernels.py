@@ -1,11 +1,16 @@
 """A real ipykernel, driven through jupyter_client."""
 
 import ast
+import contextlib
+import json
 import os
+import queue
 import re
 import tempfile
+import time
 from dataclasses import dataclass, field
 
+import forks
 import pytest
 from ipykernel.kernelspec import get_kernel_dict
 from jupyter_client.kernelspec import KernelSpec
@@ -38,14 +43,28 @@ def plain(text):
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
 
 
-class Kernel:
-    is_warm = False
+def warm_spec():
+    """For a kernel that starts in a fraction of the time, and has imported torch already if it could be forked."""
+    spec = get_kernel_dict(["--HistoryManager.hist_file=:memory:"])  # writing a cell down takes longer than running it
+    spec["argv"][:2] = forks.python_m(forks.WITH_TORCH)
+    return spec
 
-    def __init__(self, python=None, cwd=None, **variables):
-        self._folder = tempfile.TemporaryDirectory()
-        spec = get_kernel_dict()
+
+def install_warm_spec(data_folder):
+    """Offers it as `warm` to a Jupyter program that has this among its data folders."""
+    (data_folder / "kernels/warm").mkdir(parents=True)
+    (data_folder / "kernels/warm/kernel.json").write_text(json.dumps(warm_spec()))
+
+
+class Kernel:
+    def __init__(self, python=None, cwd=None, warm=False, **variables):
+        """Starts as a user's does, unless it is `warm`: then variables that are read on import may come too late."""
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        spec = warm_spec() if warm else get_kernel_dict()
         spec["argv"][0] = str(python or spec["argv"][0])
         self.manager = KernelManager()
+        if warm and forks.IS_SAFE:  # a port that was free a moment ago may have gone to another worker
+            self.manager.transport, self.manager.ip = "ipc", f"{self._folder.name}/channel"
         self.manager._kernel_spec = KernelSpec(**spec)
         inherited = {name: value for name, value in os.environ.items() if name != "IPY_TORCHENV_DEVICE"}
         self.manager.start_kernel(
@@ -54,6 +73,8 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(TIMEOUT)
+        if warm and not forks.IS_SAFE:
+            self.ok("__import__('torch._dynamo'), __import__('gc').freeze()", silent=True)
 
     def __enter__(self):
         return self
@@ -66,8 +87,8 @@ class Kernel:
     def run(self, code, interrupt_on=None, **options):
         """With `interrupt_on`, interrupts the kernel once it has printed that."""
         reply = Reply()
-
-        def collect(message):
+        request = self.client.execute(code, stop_on_error=False, allow_stdin=False, **options)
+        for message in _answers(self.client.iopub_channel, request):
             kind, content = message["msg_type"], message["content"]
             if kind == "stream":
                 setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
@@ -79,10 +100,9 @@ class Kernel:
                 reply.displays.append(content["data"])
             elif kind == "error":
                 reply.errors.append(content)
-
-        answer = self.client.execute_interactive(
-            code, output_hook=collect, timeout=TIMEOUT, stop_on_error=False, **options
-        )["content"]
+            elif kind == "status" and content["execution_state"] == "idle":
+                break
+        answer = next(_answers(self.client.shell_channel, request))["content"]
         reply.status, reply.number = answer["status"], answer.get("execution_count")
         if "module 'torch.jit' has no attribute" in reply.traceback and "/ipy_torchenv/" not in reply.traceback[-1500:]:
             pytest.skip("this torch has no TorchScript, which Pyro and PyTorch Geometric need too")
@@ -115,3 +135,14 @@ class Kernel:
         """The lines that each completion would leave."""
         content = self.client.complete(code, reply=True, timeout=TIMEOUT)["content"]
         return [code[: content["cursor_start"]] + match for match in content["matches"]]
+
+
+def _answers(channel, request):
+    """Read directly: the client's `execute_interactive` runs an event loop, which costs as much as a short cell."""
+    deadline = time.monotonic() + TIMEOUT
+    while (left := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(queue.Empty):
+            message = channel.get_msg(timeout=left)
+            if message["parent_header"].get("msg_id") == request:
+                yield message
+    raise TimeoutError(f"The kernel has not finished in {TIMEOUT} seconds.")

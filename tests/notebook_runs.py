@@ -3,10 +3,13 @@
 import os
 import re
 import subprocess
-import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
+import forks
 import nbformat
+from kernels import install_warm_spec
 
 # Other packages' plugins take seconds to load.
 _PLUGINS = ["-p", "nbval.plugin", "-p", "ipy_torchenv", "-p", "no:cacheprovider"]
@@ -28,11 +31,17 @@ class Run(NamedTuple):
         return sorted(cell for cell, outcome in self.outcomes.items() if outcome in ("FAILED", "ERROR"))
 
 
-def pytest_on(*arguments, cwd=None, **variables):
+def pytest_on(*arguments, cwd=None, warm=False, **variables):
+    """With `warm`, the notebooks' kernels are as `Kernel(warm=True)`."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "IPY_TORCHENV"))}
-    command = [sys.executable, "-m", "pytest", "-v", "-rs", "--color=no", *_PLUGINS, "--nbval-current-env", *arguments]
+    command = [*forks.python_m(forks.WITH_PYTEST), "pytest", "-v", "-rs", "--color=no", *_PLUGINS, *arguments]
+    command.append("--nbval-kernel-name=warm" if warm else "--nbval-current-env")
     variables = inherited | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"} | variables
-    done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as data:
+        if warm:
+            install_warm_spec(Path(data))
+            variables["JUPYTER_PATH"] = data
+        done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, check=False)
     return Run(done.returncode, done.stdout + done.stderr)
 
 

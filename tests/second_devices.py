@@ -72,7 +72,7 @@ def profile_with(device, folder):
 def kernel_with(device):
     if device == "sim":
         simulated_gpu.build()
-    kernel = Kernel()
+    kernel = Kernel(warm=True)
     kernel.device = device
     kernel.ok(_SETUP.get(device, "import torch"))
     return kernel

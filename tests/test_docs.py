@@ -31,10 +31,12 @@ def cells(page):
 
 @pytest.mark.skipif(not torch_private.can_read_saved_tensors(), reason="they show saved tensors")
 @pytest.mark.parametrize("page", [p for p in PAGES if p.stem != "rules" and any(cells(p))], ids=lambda page: page.stem)
-def test_the_examples_show_what_the_page_says(fresh_kernel, page):
+def test_the_examples_show_what_the_page_says(request, page):
+    # The README is where a user begins, so there torch and its compiler are first imported under the extension.
+    kernel = request.getfixturevalue("fresh_kernel" if page.stem == "README" else "warm_kernel")
     for number, source, expected in cells(page):
-        fresh_kernel.ok(f"get_ipython().execution_count = {number}", silent=True)
-        reply = fresh_kernel.ok(source)
+        kernel.ok(f"get_ipython().execution_count = {number}", silent=True)
+        reply = kernel.ok(source)
         actual = f"{reply.shown}\n{reply.stdout}".strip() + "\n"
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
         assert expected is None or doctest.OutputChecker().check_output(expected, actual, flags), actual

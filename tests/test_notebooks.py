@@ -35,7 +35,8 @@ def test_it_gives_its_stored_outputs_and_only_the_expected_findings(notebook, de
     if "pyro" in notebook.stem and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript, which Pyro needs")
     variables = second_devices.profile_with(device, tmp_path)
-    run = pytest_on("--nbval", "--torch-device", device, "--torch-check", notebook, **variables)
+    warm = notebook.stem != "tour"  # in which torch and its compiler are first imported under the extension
+    run = pytest_on("--nbval", "--torch-device", device, "--torch-check", notebook, warm=warm, **variables)
     assert run.code == 0, run.output
     assert len(run.outcomes) == len(code_cells(notebook))
     assert f"the notebooks ran on {device}" in run.output
@@ -52,5 +53,5 @@ def test_a_wrong_stored_output_fails(tmp_path):
             assert old in text
             text = text.replace(old, new)
         (tmp_path / f"{name}.ipynb").write_text(text, "utf-8")
-    failed = pytest_on("--nbval", "--torch-device", "cpu", tmp_path).failed()
+    failed = pytest_on("--nbval", "--torch-device", "cpu", tmp_path, warm=True).failed()
     assert failed == ["gradients::Cell 0", "gradients::Cell 1", "left_behind::Cell 1", "left_behind::Cell 2"]

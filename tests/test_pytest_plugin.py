@@ -60,7 +60,7 @@ def test_a_finding_fails_the_cell_that_shows_it_once(tmp_path):
         "with torch.no_grad():\n    loss = model(x).sum()\nloss.backward()",
     )
     (tmp_path / "pytest.ini").write_text("[pytest]\ntorch_check_ignore = unregistered-tensor, zero-grad")
-    run = pytest_on("--nbval", "--torch-check", cwd=tmp_path)
+    run = pytest_on("--nbval", "--torch-check", cwd=tmp_path, warm=True)
     assert run.failed() == [f"checked::Cell {number}" for number in (10, 13, 7, 9)], run.output
     for words in [
         "warning[stale-optimizer]: `opt` holds the parameters of an earlier `model`\n  In [5], line 1:",
@@ -79,7 +79,8 @@ def test_recording_finds_more_and_xdist_keeps_a_notebook_together(tmp_path):
     write(tmp_path / "long.ipynb", "total = 0", *(f"total += 1\nassert total == {n}" for n in range(1, 12)))
     run = pytest_on("--nbval-lax", "--torch-check-record", "-p", "xdist", "-n", "2", tmp_path)
     assert (run.code, len(run.outcomes)) == (0, 15), run.output
-    assert pytest_on("--nbval-lax", "--torch-check", tmp_path / "recorded.ipynb").failed() == ["recorded::Cell 2"]
+    unrecorded = pytest_on("--nbval-lax", "--torch-check", tmp_path / "recorded.ipynb", warm=True)
+    assert unrecorded.failed() == ["recorded::Cell 2"]
 
 
 def test_outputs_that_were_stored_on_one_device_compare_on_another(tmp_path):
@@ -98,7 +99,7 @@ def test_outputs_that_were_stored_on_one_device_compare_on_another(tmp_path):
     for output in notebook.cells[0].outputs:
         output.text = output.text.replace("env: IPY_TORCHENV_DEVICE=cpu\n", "")
     nbformat.write(notebook, tmp_path / "stored.ipynb")
-    run = pytest_on("--nbval", "--torch-device", "lazy", tmp_path)
+    run = pytest_on("--nbval", "--torch-device", "lazy", tmp_path, warm=True)
     assert (run.code, len(run.outcomes)) == (0, 6), run.output
 
 

@@ -125,7 +125,7 @@ def test_a_finding_opens_to_its_fix_and_leads_to_its_line(lab):
 
 
 def test_it_follows_switches_reloads_restarts_and_a_second_tab(lab, new_tab):
-    first = lab.open(lab.write())
+    first = lab.open(lab.write("python3"))
     lab.run(f"{LOAD}\n{MIXED}\n%nograd")
     lab.open(lab.write())
     expect(lab.sidebar).to_contain_text("not loaded")
@@ -238,7 +238,7 @@ def test_the_inline_widget(lab):
 
 
 def test_loading_can_be_tried_again_after_an_interrupt(lab):
-    lab.open(lab.write())
+    lab.open(lab.write("python3"))
     load = lab.sidebar.get_by_role("button", name="Load the extension")
     expect(load).to_be_visible()
     lab.start("import time\nprint('started', flush=True)\ntime.sleep(600)")

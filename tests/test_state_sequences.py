@@ -49,9 +49,8 @@ openings |= settings.map("%%torch_env {}".format)
 cells = lines | strategies.tuples(lines | openings, lines, lines).map("\n".join)
 
 
-def test_what_is_shown_is_what_torch_says_and_unloading_leaves_nothing(fresh_kernel):
-    kernel = fresh_kernel
-    kernel.ok("import gc, torch, torch._dynamo\ngc.freeze()")
+def test_what_is_shown_is_what_torch_says_and_unloading_leaves_nothing(warm_kernel):
+    kernel = warm_kernel
 
     @hypothesis.settings(max_examples=60, derandomize=True, deadline=None, database=None)
     @hypothesis.given(strategies.lists(cells, min_size=2, max_size=8))
