@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kernels import TIMEOUT, install_warm_spec
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=60_000)
 
@@ -33,6 +34,8 @@ def jupyter_server(folder):
     (folder / "data/kernels/other").mkdir(parents=True)
     (folder / "data/kernels/other/kernel.json").write_text(json.dumps(other))
     install_warm_spec(folder / "data")
+    (folder / "config/labconfig").mkdir(parents=True)
+    (folder / "config/labconfig/page_config.json").write_text('{"buildCheck": false}')  # runs Node on each visit
     (folder / "root").mkdir()
     places = {
         "JUPYTER_CONFIG_DIR": "config",
@@ -45,6 +48,7 @@ def jupyter_server(folder):
     variables = os.environ | {name: str(folder / place) for name, place in places.items()}
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    options += ["--LabApp.extension_manager=readonly"]  # the default one asks PyPI
     options += [f"--{app}.expose_app_in_browser=True" for app in ("LabApp", "JupyterNotebookApp")]
     with (folder / "server.log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *options]
@@ -62,6 +66,27 @@ def jupyter_server(folder):
     finally:
         process.terminate()
         process.wait(TIMEOUT)
+
+
+@contextmanager
+def chromium(folder):
+    """With a profile on disk, as only that keeps JupyterLab's compiled scripts from one tab to the next."""
+    with sync_playwright() as playwright:
+        context = playwright.chromium.launch_persistent_context(
+            folder,
+            executable_path=shutil.which("chromium"),
+            viewport={"width": 1200, "height": 900},
+            permissions=["clipboard-read", "clipboard-write"],
+        )
+        context.set_default_timeout(60_000)
+        yield context
+        context.close()
+
+
+def stop_kernels(context, server):
+    url, token = server
+    for session in context.request.get(f"{url}api/sessions?token={token}").json():
+        context.request.delete(f"{url}api/sessions/{session['id']}?token={token}")
 
 
 class Lab:
@@ -90,6 +115,13 @@ class Lab:
     def settle(self):
         self.page.wait_for_function("window.jupyterapp")
         self.page.evaluate("jupyterapp.restored.then(() => {})")
+
+    def clear(self):
+        """Closes all documents and consoles, unsaved. Says whether the tab is fit for another test."""
+        self.page.evaluate("[...jupyterapp.shell.widgets('main')].forEach(widget => widget.dispose())")
+        self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+        self.sent.clear()
+        return not self.page.locator(".jp-Dialog").count()
 
     def command(self, name, **arguments):
         self.page.evaluate(

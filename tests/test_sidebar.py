@@ -1,11 +1,10 @@
 """The sidebar and the inline widget in Chromium, against a real JupyterLab and Notebook."""
 
 import re
-import shutil
 
 import pytest
-from browser import Lab, jupyter_server
-from playwright.sync_api import expect, sync_playwright
+from browser import Lab, chromium, jupyter_server, stop_kernels
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -17,30 +16,49 @@ SHOW = "ipy-torchenv:open"
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jupyter")
-    with jupyter_server(folder) as server, sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium")), server, folder / "root"
+    with jupyter_server(folder) as server, chromium(folder / "chromium") as context:
+        yield context, server, folder / "root"
 
 
 @pytest.fixture
 def new_tab(services):
-    browser, server, root = services
-    context = browser.new_context(
-        viewport={"width": 1200, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
-    )
-    context.set_default_timeout(60_000)
-    yield lambda: Lab(context.new_page(), server, root)
-    url, token = server
-    for session in context.request.get(f"{url}api/sessions?token={token}").json():
-        context.request.delete(f"{url}api/sessions/{session['id']}?token={token}")
-    context.close()
+    context, server, root = services
+    tabs = []
+
+    def add():
+        tabs.append(Lab(context.new_page(), server, root))
+        return tabs[-1]
+
+    yield add
+    for tab in tabs:
+        tab.page.close()
+    stop_kernels(context, server)
+
+
+@pytest.fixture(scope="module")
+def spare_tabs():
+    return []
 
 
 @pytest.fixture
-def lab(new_tab):
-    tab = new_tab()
-    tab.visit()
+def lab(request, services, spare_tabs):
+    """JupyterLab with the sidebar and no document. It takes seconds to load, so a test that passes hands it on."""
+    context, server, root = services
+    if spare_tabs:
+        tab = spare_tabs.pop()
+    else:
+        tab = Lab(context.new_page(), server, root)
+        tab.visit()
+    tab.page.bring_to_front()
     tab.command(SHOW)
-    return tab
+    expect(tab.sidebar).to_contain_text("Open a notebook or a console")  # and so nothing from the last test
+    failures = request.session.testsfailed
+    yield tab
+    if request.session.testsfailed == failures and tab.clear():
+        spare_tabs.append(tab)
+    else:
+        tab.page.close()
+    stop_kernels(context, server)
 
 
 def chosen_grad(view):
@@ -191,7 +209,10 @@ def test_a_console_on_the_same_kernel_comes_and_goes(lab):
     expect(lab.status).to_have_text("cpu · enabled")
 
 
-def test_without_a_usable_kernel_there_is_a_plain_message_and_no_old_data(lab):
+def test_without_a_usable_kernel_there_is_a_plain_message_and_no_old_data(new_tab):
+    lab = new_tab()
+    lab.visit()
+    lab.command(SHOW)
     expect(lab.sidebar).to_contain_text("Open a notebook or a console")
     lab.open(lab.write("other"))
     expect(lab.sidebar).to_contain_text("does not run Python")
