@@ -68,7 +68,7 @@ def test_installed_on_a_machine_without_node(tmp_path, package):
     sidebar = tmp_path / "env" / "share" / "jupyter" / "labextensions" / "ipy-torchenv"
     assert (sidebar / json.loads((sidebar / "package.json").read_text())["jupyterlab"]["_build"]["load"]).exists()
     assert (packages / "ipy_torchenv" / "py.typed").exists()
-    with Kernel(python) as kernel:
+    with Kernel(python, PYTHONPATH="") as kernel:
         kernel.ok("%load_ext ipy_torchenv\nimport ipy_torchenv, torch\n%torch_device cpu\n%nograd\n%torch_panel")
         assert Path(kernel.value("ipy_torchenv.__file__")).is_relative_to(packages)
         kernel.run("torch.nn.Linear(1, 1)(torch.ones(1)).backward()")
