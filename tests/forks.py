@@ -16,7 +16,7 @@ SERVER = str(Path(__file__).with_name("fork_server.py"))
 WITH_TORCH = ("ipykernel.kernelapp", "ipykernel.debugger", "torch", "torch._dynamo")
 WITH_PYTEST = ("pytest", "nbformat", "jupyter_client", "ipykernel.kernelspec")
 
-# A GPU's driver does not survive a fork, and neither do the system libraries of macOS.
+# A GPU's driver does not survive a fork, nor do the system libraries of macOS. The variable is for testing without.
 IS_SAFE = sys.platform == "linux" and not torch.accelerator.is_available() and not os.environ.get("TESTS_NO_FORK")
 
 

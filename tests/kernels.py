@@ -44,7 +44,7 @@ def plain(text):
 
 
 def warm_spec():
-    """For a kernel that starts in a fraction of the time, and has imported torch already if it could be forked."""
+    """For a kernel that starts in a fraction of the time, and has imported torch already if it is a fork."""
     spec = get_kernel_dict(["--HistoryManager.hist_file=:memory:"])  # writing a cell down takes longer than running it
     spec["argv"][:2] = forks.python_m(forks.WITH_TORCH)
     return spec
@@ -87,8 +87,8 @@ class Kernel:
     def run(self, code, interrupt_on=None, **options):
         """With `interrupt_on`, interrupts the kernel once it has printed that."""
         reply = Reply()
-        request = self.client.execute(code, stop_on_error=False, allow_stdin=False, **options)
-        for message in _answers(self.client.iopub_channel, request):
+
+        def collect(message):
             kind, content = message["msg_type"], message["content"]
             if kind == "stream":
                 setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
@@ -100,14 +100,24 @@ class Kernel:
                 reply.displays.append(content["data"])
             elif kind == "error":
                 reply.errors.append(content)
-            elif kind == "status" and content["execution_state"] == "idle":
-                break
-        answer = next(_answers(self.client.shell_channel, request))["content"]
+
+        answer = self._execute(code, output_hook=collect, stop_on_error=False, **options)["content"]
         reply.status, reply.number = answer["status"], answer.get("execution_count")
         if "module 'torch.jit' has no attribute" in reply.traceback and "/ipy_torchenv/" not in reply.traceback[-1500:]:
             pytest.skip("this torch has no TorchScript, which Pyro and PyTorch Geometric need too")
         reply.page = plain("".join(payload["data"]["text/plain"] for payload in answer.get("payload", [])))
         return reply
+
+    def _execute(self, code, output_hook, **options):
+        """As the client's `execute_interactive`, whose event loop costs as much as a short cell."""
+        if options.pop("allow_stdin", False):
+            return self.client.execute_interactive(code, output_hook=output_hook, timeout=TIMEOUT, **options)
+        request = self.client.execute(code, allow_stdin=False, **options)
+        for message in _answers(self.client.iopub_channel, request):
+            if message["content"].get("execution_state") == "idle":
+                break
+            output_hook(message)
+        return next(_answers(self.client.shell_channel, request))
 
     def ok(self, code, **options):
         reply = self.run(code, **options)
@@ -138,7 +148,6 @@ class Kernel:
 
 
 def _answers(channel, request):
-    """Read directly: the client's `execute_interactive` runs an event loop, which costs as much as a short cell."""
     deadline = time.monotonic() + TIMEOUT
     while (left := deadline - time.monotonic()) > 0:
         with contextlib.suppress(queue.Empty):
