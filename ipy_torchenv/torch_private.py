@@ -9,9 +9,10 @@ import contextlib
 import functools
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils import _pytree as pytree
@@ -31,9 +32,18 @@ push_mode = torch._C._push_on_torch_function_stack
 mode_depth = torch._C._len_torch_function_stack
 mode_at = torch._C._get_function_stack_at
 
-# Where the device mode wraps torch. It does without any that is missing.
+# The run log calls these while training runs.
+set_grad_enabled = torch._C._set_grad_enabled  # the public one is a class with a decorator's machinery
+_graph_task = torch._C._current_graph_task_id
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
+_dispatch_depth = torch._C._len_torch_dispatch_stack
+
+# Where the dispatcher and the device mode wrap torch. They do without any that is missing.
 RUN_BACKWARD, START_LOADER, NEXT_INDEX = "_engine_run_backward", "_get_iterator", "_next_index"
 GATHER_GROUP = "_init_group"
+GROUP_GRADIENTS = "_group_tensors_by_device_and_dtype"  # in `clip_grad`
+LoadResult = getattr(torch.nn.modules.module, "_IncompatibleKeys", None)
 WorkersIterator = getattr(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter", None)
 
 MOVING_METHODS = ("to", "_apply")  # of a module
@@ -64,12 +74,20 @@ def no_autocast() -> AbstractContextManager[Any]:
 
 def is_inside_torch() -> bool:
     """In a backward pass, a `torch.func` transform or a trace, where tensors and modes are not the user's."""
-    return (
-        torch._C._current_graph_task_id() != -1
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+    return _graph_task() != -1 or _is_transforming() or _is_tracing() or _dispatch_depth() > 0
+
+
+def has_dispatch_mode() -> bool:
+    return _dispatch_depth() > 0
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
+
+
+def dispatches_to_python(tensor: torch.Tensor) -> bool:
+    """Whether every op on it runs its class's `__torch_dispatch__`."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
 def function_modes() -> list[Any]:
@@ -153,6 +171,18 @@ def sum_of_norms(tensors: list[torch.Tensor]) -> float:
         return float(torch.stack([norm.to(norms[0].device) for norm in norms]).sum())
 
 
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
+def differences(first: list[torch.Tensor], second: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_sub(first, second))
+
+
 def keep_from_compiler(function: Function, *, with_callees: bool = False) -> Function:
     """Dynamo compiles any frame that starts below a compiled function. The public way out would import all of it."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -163,6 +193,28 @@ def keep_from_compiler(function: Function, *, with_callees: bool = False) -> Fun
     else:
         frames.skip_code(function.__code__)
     return function
+
+
+def never_compiled(function: Function) -> Function:
+    """Nor is anything that it calls. An older torch can only switch the compiler off for the time."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        return keep_from_compiler(function, with_callees=True)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        before = frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            frames.set_eval_frame(before)
+
+    return cast(Function, keep_from_compiler(call))
+
+
+def traced_stack() -> list[traceback.FrameSummary]:
+    """The frames that the compiler is following, from the outside in."""
+    return list(torch._guards.TracingContext.extract_stack())
 
 
 def constant_to_compiler(function: Function) -> Function:
@@ -265,6 +317,24 @@ def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     return None if tables[0] is None or tables[1] is None or tables[2] is None else tables
 
 
+def attributes_of(instance: object) -> dict[str, Any]:
+    """The `__dict__` of a module or an optimizer, past its class's `__getattribute__`."""
+    attributes: dict[str, Any] = object.__getattribute__(instance, "__dict__")
+    return attributes
+
+
+def parameters_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    """As `parameters()`, which a subclass may override."""
+    modules, seen, parameters = [module], {id(module)}, []
+    for part in modules:
+        own, _, children = module_tables(attributes_of(part)) or ({}, {}, {})
+        parameters += [each for _, each in own.items() if each is not None]
+        fresh = {id(child): child for _, child in children.items() if child is not None and id(child) not in seen}
+        seen.update(fresh)
+        modules += fresh.values()
+    return parameters
+
+
 @functools.cache
 def module_bookkeeping() -> frozenset[str]:
     """The attributes that `Module.__init__` gives every module."""
@@ -354,6 +424,17 @@ def plainly_saved(node: Any, slots: tuple[str, ...]) -> list[torch.Tensor] | Non
     except (RuntimeError, AttributeError):  # overwritten, or a list
         return None
     return held
+
+
+def saved(node: Any, name: str) -> torch.Tensor | None:
+    """A tensor that a built-in op saved, unless reading it could run a hook or a checkpoint."""
+    raw = getattr(node, RAW_PREFIX + name, None) if can_read_saved_tensors() else None
+    data = None if raw is None or raw.unpack_hook is not None else raw.data
+    return data if type(data) is torch.Tensor and not data.is_nested and data.layout is torch.strided else None
+
+
+def is_unreduced(node: Any) -> bool:
+    return getattr(node, "_saved_reduction", None) == 0
 
 
 def raw_saved(node: Any, slot: str) -> Iterator[tuple[Any, bool]]:

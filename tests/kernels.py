@@ -128,6 +128,10 @@ class Kernel:
     def value(self, expression):
         return ast.literal_eval(self.ok(f"print(repr(({expression})))").stdout)
 
+    def aside(self, expression):
+        """As `value`, but as no cell: the last error and the history stay as they are."""
+        return ast.literal_eval(self.ok(f"print(repr(({expression})))", silent=True).stdout)
+
     def refusal(self, code):
         """The one line of the UsageError that the code must raise."""
         reply = self.run(code)

@@ -142,6 +142,7 @@ def test_plain_is_torchs_own(on_device):
 
 @pytest.mark.parametrize("leave", ["%torch_device cpu", "torch.set_default_device(None)", "%unload_ext ipy_torchenv"])
 def test_leaving_takes_every_patch_away(on_device, leave):
+    on_device.ok("%torch_watch off" if "unload" in leave else "pass")  # unloading takes the log's patches too
     on_device.ok("""
 import sys
 def everything():

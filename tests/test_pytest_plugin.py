@@ -73,9 +73,8 @@ def test_a_finding_fails_the_cell_that_shows_it_once(tmp_path):
 
 
 def test_recording_finds_more_and_xdist_keeps_a_notebook_together(tmp_path):
-    hidden = "def step():\n    out = model(x).squeeze(1)[:, None]\n    nn.MSELoss()(out, x[:, 0]).backward()"
-    called = "import warnings\nwarnings.simplefilter('ignore')\nlist(map(eval, ['step()']))"
-    write(tmp_path / "recorded.ipynb", SETUP, hidden, (called, "expect-loss-broadcast"))
+    hidden = f"{OPTIMIZER}\ndef step():\n    model(x).sum().detach().requires_grad_().backward()\n    opt.step()"
+    write(tmp_path / "recorded.ipynb", SETUP, hidden, ("list(map(eval, ['step()']))", "expect-loss-rewrapped"))
     write(tmp_path / "long.ipynb", "total = 0", *(f"total += 1\nassert total == {n}" for n in range(1, 12)))
     run = pytest_on("--nbval-lax", "--torch-check-record", "-p", "xdist", "-n", "2", tmp_path)
     assert (run.code, len(run.outcomes)) == (0, 15), run.output

@@ -91,7 +91,7 @@ def test_a_late_nan_is_told_by_parameter_and_step(kernel):
     )
     shown = kernel.ok("%%check_graph\nhidden(step, 4100)").shown
     assert "the weights of `spare` are NaN" in shown
-    assert "between steps 3,985 and 4,000" in shown
+    assert "It began at step 4,000." in shown
 
 
 def test_results_are_bit_identical_and_the_fast_path_stays(kernel):
@@ -163,3 +163,18 @@ def test_it_may_begin_before_torch_is_imported(fresh_kernel):
     fresh_kernel.ok("%load_ext ipy_torchenv\n%torch_watch record\nimport sys; assert 'torch' not in sys.modules")
     fresh_kernel.ok("import torch; from torch import nn\n" + SETUP + step(*FAULTS["loss-broadcast"]) + "hidden(step)")
     assert [rule for rule, _ in found(fresh_kernel)] == ["loss-broadcast"]
+
+
+@pytest.mark.parametrize("op", ["x / 1.0", "(x * 1) / 1.0"])
+def test_a_deep_graph_that_was_recorded_cell_by_cell_can_be_freed(warm_kernel, op):
+    warm_kernel.ok("%load_ext ipy_torchenv\nimport torch\n%torch_watch record\nx = torch.ones(2, requires_grad=True)")
+    for _ in range(12):
+        warm_kernel.ok(f"for _ in range(4900): x = {op}")
+    warm_kernel.ok("del x")
+
+
+def test_a_deep_graph_that_the_log_has_sampled_can_be_freed(warm_kernel):
+    warm_kernel.ok("%load_ext ipy_torchenv\nimport torch\nx = torch.ones(2, requires_grad=True)")
+    for _ in range(6):
+        warm_kernel.ok("for _ in range(15_000): x = x + 1\nx.sum().backward()")
+    warm_kernel.ok("del x")

@@ -54,9 +54,8 @@ def test_train_move_and_train_on(on_device, optimizer):
     on_device.ok("train(); assert_there(*model.parameters(), scale, scale.grad, loss)")
     on_device.ok("assert model.tied.weight is model.first.weight and type(model.tied.weight) is nn.Parameter")
     on_device.ok("%torch_move cpu\ntrain(); assert loss.is_cpu; assert_same([model.state_dict(), scale], expected)")
-    assert on_device.report()["findings"] == [
-        finding for finding in on_device.report()["findings"] if finding["rule"].startswith("unregistered")
-    ]
+    planted = {"unregistered-submodule", "unregistered-tensor", "zero-grad"}
+    assert {finding["rule"] for finding in on_device.report()["findings"]} <= planted
 
 
 def test_the_answer(on_device):

@@ -67,3 +67,8 @@ def test_hooks_of_tensors_and_modules_are_counted():
     torch.ones(1, requires_grad=True).register_hook(print)
     torch.nn.ReLU().register_full_backward_hook(print)
     assert torch_private.hooks_registered() == before + 2
+
+
+def test_the_dispatcher_finds_all_that_it_wraps():
+    assert hasattr(torch.nn.utils.clip_grad, torch_private.GROUP_GRADIENTS)
+    assert type(torch.nn.ReLU().load_state_dict({})) is torch_private.LoadResult

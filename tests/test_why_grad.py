@@ -65,6 +65,8 @@ def test_a_layer_that_learns(kernel):
         "  yes  is in an optimizer that steps (`opt`, learning rate 0.1)",
     ]
     kernel.ok("opt.zero_grad()")
+    assert [link["holds"] for link in chain(kernel, "model")["links"]] == [True] * 6
+    kernel.ok("%torch_watch off")
     assert [link["holds"] for link in chain(kernel, "model")["links"]] == [True] * 4 + [None, True]
 
 
@@ -101,3 +103,33 @@ def test_only_the_part_at_fault_is_named(kernel):
 def test_refusals(kernel, line, message):
     kernel.ok(SETUP)
     assert message in kernel.refusal(line)
+
+
+def test_in_a_gan_each_network_is_judged_by_its_own_loss(kernel):
+    kernel.ok("""
+G, D = nn.Linear(1, 1), nn.Linear(1, 1)
+og, od = torch.optim.SGD(G.parameters()), torch.optim.SGD(D.parameters())
+for _ in range(3):
+    fake = G(torch.randn(8, 1))
+    g_loss = -D(fake).mean(); og.zero_grad(); g_loss.backward(); og.step()
+    d_loss = D(fake.detach()).mean(); od.zero_grad(); d_loss.backward(); od.step()
+""")
+    for name, loss in ("G", "g_loss"), ("D", "d_loss"):
+        answer = chain(kernel, name)
+        assert (answer["loss"], [link["holds"] for link in answer["links"]]) == (loss, [True] * 6)
+
+
+def test_gradients_that_are_cleared_before_the_step(kernel):
+    kernel.ok(
+        SETUP + TRAIN.replace("opt.step()", "opt.zero_grad()\nopt.step()") + "assert torch.equal(before, subject)"
+    )
+    answer = chain(kernel, "model")
+    assert "cleared between `backward()` and the step" in answer["links"][-1]["detail"]
+    assert [finding["rule"] for finding in answer["findings"]] == ["zero-grad"]
+
+
+def test_a_scaler_that_has_skipped_every_step(kernel):
+    kernel.ok(SETUP + "before, scaler = subject.clone(), torch.amp.GradScaler('cpu', init_scale=2.0**127)")
+    kernel.ok("scaler.scale(model(torch.ones(4)).sum() * 1e9).backward()\nscaler.step(opt)")
+    kernel.ok("assert torch.equal(before, subject)")
+    assert "has skipped every step" in chain(kernel, "model")["links"][-1]["detail"]

@@ -100,14 +100,19 @@ def memory_seen_by(caller: FrameType | None, *, free: bool) -> Memory:
     return replace(after, dropped=tuple(dropped), freed=tuple(each for each in freed if each.nbytes or each.cache))
 
 
-def _measure(caller: FrameType | None) -> tuple[Memory, Holdings]:
+def memory_unasked() -> Memory:
+    return _measure(None, unasked=True)[0]
+
+
+def _measure(caller: FrameType | None, *, unasked: bool = False) -> tuple[Memory, Holdings]:
     from ipy_torchenv.probe.holders import holdings
     from ipy_torchenv.probe.memory import figures
     from ipy_torchenv.state import devices
 
     caches = notebook.current and notebook.current.caches
     cached = (caches.outputs(), caches.errors()) if caches else ({}, [])
-    held = holdings(namespace.variables(caller), namespace.loop_variables(), *cached)
+    incidental = () if unasked else namespace.loop_variables()  # which may take a replay of many cells
+    held = holdings(namespace.variables(caller), incidental, *cached, unasked=unasked)
     counted = figures(with_mps=_uses_mps(held))
     others = dict.fromkeys(each.device for each in held.holders).keys() - {each.device for each in counted}
     every = (*counted[:-1], *map(DeviceMemory, sorted(others)), counted[-1])

@@ -8,21 +8,17 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ipy_torchenv.api import namespace, notebook, records
+from ipy_torchenv.api import namespace, notebook
 from ipy_torchenv.api.results import Chain, Explanation, Placement, Report
-from ipy_torchenv.core import vocabulary
-from ipy_torchenv.core.errors import CheckFailed, message_of, unknown
-from ipy_torchenv.core.facts import Code, Facts, Module, Optimizer, Tensor
-from ipy_torchenv.core.flow import Flow
+from ipy_torchenv.core.errors import CheckFailed, TooMuchToDoUnasked, message_of, unknown
+from ipy_torchenv.core.failures import Failure, classify
 from ipy_torchenv.core.garbage import without_collections
+from ipy_torchenv.core.watching import Effort
 from ipy_torchenv.render import memory as render_memory
 from ipy_torchenv.state import torch_import
 
 if TYPE_CHECKING:
-    from ipy_torchenv.api.notebook import Notebook
     from ipy_torchenv.core.findings import Finding, Location
-    from ipy_torchenv.core.trace import Drawing
-    from ipy_torchenv.rules.common.evidence import Evidence
 
 
 def check(*objects: object, ignore: str | Iterable[str] = (), strict: bool = False, **named: object) -> Report:
@@ -63,81 +59,71 @@ def explain(rule: str) -> Explanation:
     return Explanation(name, found.SUMMARY, "\n\n".join(paragraphs), found.BAD.strip(), found.GOOD.strip())
 
 
-def check_named(
-    asked: Mapping[str, object], ignored: Iterable[str] = (), caller: FrameType | None = None, *, unasked: bool = False
-) -> Report:
-    if not torch_import.is_imported():
-        namespace.refuse_all(asked)
-        return Report()
-    from ipy_torchenv.rules import reporting
-
-    with without_collections():
-        report = Report(**vars(reporting.report(gather(asked, caller, quick=unasked), set(ignored))))
-    if notebook.current and not unasked:
+def check_named(asked: Mapping[str, object], ignored: Iterable[str] = (), caller: FrameType | None = None) -> Report:
+    report = _report(asked, ignored, caller, Effort.ON_REQUEST)
+    if notebook.current and torch_import.is_imported():
         notebook.current.note_check(report)
     return report
+
+
+def check_after_cell(ignored: Iterable[str]) -> Report:
+    """For a notebook that runs as a test."""
+    return _report({}, ignored, None, Effort.AFTER_EACH_CELL)
+
+
+def check_unasked(ignored: Iterable[str], *, is_mid_step: bool = False) -> Report:
+    try:
+        return _report({}, ignored, None, Effort.UNASKED, is_mid_step=is_mid_step)
+    except TooMuchToDoUnasked:
+        return Report()
 
 
 def why_grad_named(asked: Mapping[str, object], name: str, loss: str | None, caller: FrameType | None = None) -> Chain:
     if not torch_import.is_imported():
         namespace.refuse_all(asked)
+    from ipy_torchenv.api.gathering import gather
     from ipy_torchenv.rules import reporting
     from ipy_torchenv.rules.why_grad import chain
 
-    evidence = gather(asked, caller)
-    links, failing = chain(evidence, name, loss)
-    return Chain(name, links.loss, links.links, reporting.concerning(evidence, failing)[:2] if links.broken else ())
+    with without_collections():
+        evidence, _ = gather(asked, caller)
+        links, tensors = chain(evidence, name, loss)
+        findings = reporting.concerning(evidence, tensors)
+    if not links.broken:  # what `%check_graph` would warn of must not pass as sound here
+        findings = tuple(finding for finding in findings if finding.severity != "hint")
+    return Chain(name, links.loss, links.links, findings[:2])
 
 
 def about_the_error(error: BaseException, ignored: Iterable[str]) -> tuple[list[Finding], tuple[str, ...]]:
-    """The findings that explain the last error, and notes on it."""
-    if vocabulary.OUT_OF_MEMORY.search(message_of(error)):
-        from ipy_torchenv.api.devices import memory_seen_by
-
-        return [], render_memory.after_running_out(memory_seen_by(None, free=False))
-    report = check_named({}, ignored, unasked=True)
+    """The findings that explain the last error, and notes on it. One that no rule starts from costs nothing."""
+    classified = classify(message_of(error))
+    if Failure.OUT_OF_MEMORY in classified.kinds:
+        return [], _after_running_out()
+    if not classified.may_have_a_rule:
+        return [], ()
+    report = check_unasked(ignored)
     return list(report.explaining), report.notes
 
 
 def where_made(asked: Mapping[str, object], caller: FrameType | None) -> Location | None:
     """The line that computed the one tensor in `asked`."""
-    evidence = gather(asked, caller)
+    from ipy_torchenv.api.gathering import gather
+
+    evidence, _ = gather(asked, caller)
     value = evidence.value_of(*evidence.facts.asked.values())
     return value.bindings[0].site.location if value and value.bindings else None
-
-
-def gather(
-    asked: Mapping[str, object], caller: FrameType | None, *, quick: bool = False, drawing: Drawing | None = None
-) -> Evidence:
-    from ipy_torchenv.probe.survey import survey
-    from ipy_torchenv.rules.common.evidence import Evidence
-    from ipy_torchenv.source.linking import link
-
-    with without_collections():
-        flow, error = _history(caller)
-    current = notebook.current
-    outputs = current.caches.outputs() if current and not quick else {}
-    variables, incidental = namespace.variables(caller), flow.loop_variables()
-    facts = survey(variables, asked, incidental=incidental, error=error, outputs=outputs, quick=quick, drawing=drawing)
-    _require_torch_objects(asked, facts)
-    link(flow, facts)
-    evidence = Evidence(facts, flow, seen_to_step=current.stepped_optimizers() if current else {})
-    last_training = evidence.backwards[-1].call.context.run if evidence.backwards else 0
-    is_rebuilt = evidence.backwards and evidence.backwards[-1] not in evidence.current_backwards
-    if not is_rebuilt and (recording := records.latest(last_training)):
-        evidence.recording = recording
-    return evidence
 
 
 def params_named(asked: Mapping[str, object], caller: FrameType | None = None) -> Placement:
     if not torch_import.is_imported():
         namespace.refuse_all(asked)
         return Placement()
+    from ipy_torchenv.api.gathering import require_torch_objects
     from ipy_torchenv.probe import outline
     from ipy_torchenv.probe.placement import placements
 
     with outline.of_everything(namespace.variables(caller), asked, namespace.loop_variables()) as seen:
-        _require_torch_objects(asked, seen.facts)
+        require_torch_objects(asked, seen.facts)
         models, skipped = placements(seen)
     return Placement(tuple(models), (*seen.facts.skipped, *skipped))
 
@@ -154,6 +140,15 @@ def require_clean(report: Report, *, brief: bool = False) -> None:
         raise CheckFailed(labels if brief else f"{labels}\n\n{report!r}")
 
 
+def _after_running_out() -> tuple[str, ...]:
+    from ipy_torchenv.api.devices import memory_unasked
+
+    try:
+        return render_memory.after_running_out(memory_unasked())
+    except TooMuchToDoUnasked:
+        return ("`%torch_mem` shows who holds the memory",)
+
+
 def _rule_name(word: str) -> str:
     from ipy_torchenv.rules import RULES
 
@@ -163,33 +158,20 @@ def _rule_name(word: str) -> str:
     return name
 
 
-def _history(caller: FrameType | None) -> tuple[Flow, BaseException | None]:
-    """What the source says has happened, and the last error if it is still current."""
-    from ipy_torchenv.source.replay import replay_script
+def _report(
+    asked: Mapping[str, object],
+    ignored: Iterable[str],
+    caller: FrameType | None,
+    effort: Effort,
+    *,
+    is_mid_step: bool = False,
+) -> Report:
+    if not torch_import.is_imported():
+        namespace.refuse_all(asked)
+        return Report()
+    from ipy_torchenv.api.gathering import gather
+    from ipy_torchenv.rules import reporting
 
-    if notebook.current is not None:
-        return _notebook_history(notebook.current)
-    if caller is None:
-        return Flow(), None
-    return replay_script(Code(caller.f_code.co_filename, "", caller.f_lineno, caller.f_code.co_name)), None
-
-
-def _notebook_history(current: Notebook) -> tuple[Flow, BaseException | None]:
-    from ipy_torchenv.probe.error import trail
-    from ipy_torchenv.source.replay import failed_cell, replay_cells
-
-    cells = [*current.finished_cells(), *filter(None, [current.running_cell()])]
-    error = current.last_error()
-    failed = None if error is None else failed_cell(cells, error, current.to_python)
-    if error is None or failed is None or isinstance(error, KeyboardInterrupt):
-        return replay_cells(cells, current.to_python), None
-    return replay_cells(cells, current.to_python, failed, trail(error)), error
-
-
-def _require_torch_objects(asked: Mapping[str, object], facts: Facts) -> None:
-    def holds_any(name: str) -> bool:
-        return name in facts.asked and any(
-            isinstance(t, Tensor | Module | Optimizer) for t in facts.asked[name].within()
-        )
-
-    namespace.refuse_all({name: value for name, value in asked.items() if not holds_any(name)})
+    with without_collections():
+        evidence, _ = gather(asked, caller, effort, is_mid_step=is_mid_step)
+        return Report(**vars(reporting.report(evidence, set(ignored))))

@@ -13,12 +13,10 @@ from ipy_torchenv.core.errors import TorchEnvError
 def variables(caller: FrameType | None) -> Mapping[str, object]:
     outer = notebook.current.variables() if notebook.current else caller.f_globals if caller else {}
     inner = caller.f_locals if caller and caller.f_locals is not caller.f_globals else {}
-    return {name: value for name, value in {**outer, **inner}.items() if _is_variable(name)}
-
-
-def _is_variable(name: object) -> bool:
-    """`globals()` takes any key."""
-    return type(name) is str and name.isidentifier() and not name.startswith("__")
+    visible = {**outer, **inner}
+    for name in [name for name in visible if type(name) is not str or name[:2] == "__" or not name.isidentifier()]:
+        del visible[name]  # `globals()` takes any key
+    return visible
 
 
 def writable(caller: FrameType | None) -> dict[str, Any]:

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from ipy_torchenv.core.cells import CellRun, LastCheck
     from ipy_torchenv.core.findings import ReportData
     from ipy_torchenv.state.ledger import Ledger
+
+
+class Snapshot(NamedTuple):
+    """All that a check reads of the notebook, taken once."""
+
+    cells: Sequence[CellRun]  # with the one that is running, up to the line that it has reached
+    to_python: Callable[[str], str]
+    error: BaseException | None  # the last
+    outputs: Mapping[str, object]  # what IPython has cached
 
 
 class Caches(Protocol):
@@ -43,9 +52,6 @@ class Notebook(Protocol):
     def ledger(self) -> Ledger | None: ...
 
     @property
-    def to_python(self) -> Callable[[str], str]: ...
-
-    @property
     def last_check(self) -> LastCheck | None: ...
 
     @property
@@ -62,8 +68,7 @@ class Notebook(Protocol):
     def loop_variables(self) -> Set[str]:
         """The variables that a loop was the last to assign."""
 
-    def stepped_optimizers(self) -> dict[int, int]:
-        """By the id of each live one that has been seen to step, the place of the last cell in which it did."""
+    def snapshot(self) -> Snapshot: ...
 
     def note_check(self, report: ReportData) -> None: ...
 
@@ -73,11 +78,6 @@ class Notebook(Protocol):
     def variables(self) -> Mapping[str, object]: ...
 
     def finished_cells(self) -> Sequence[CellRun]: ...
-
-    def running_cell(self) -> CellRun | None:
-        """The cell that is running, up to the line that it has reached."""
-
-    def last_error(self) -> BaseException | None: ...
 
 
 current: Notebook | None = None

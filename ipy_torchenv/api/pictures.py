@@ -8,21 +8,18 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ipy_torchenv.api import inspection, namespace
+from ipy_torchenv.api import namespace
 from ipy_torchenv.api.results import Shown
 from ipy_torchenv.core.errors import TorchEnvError
-from ipy_torchenv.core.facts import Module, Tensor
+from ipy_torchenv.core.facts import Module, Tensor, Thing
 from ipy_torchenv.core.picture import PictureData
-from ipy_torchenv.core.trace import Drawing
+from ipy_torchenv.core.trace import Drawing, Trace
 from ipy_torchenv.render.graph import boxes, dot, layout, tree
 from ipy_torchenv.render.graph.opening import View
 from ipy_torchenv.render.graph.scene import Scene
 from ipy_torchenv.state import torch_import
-
-if TYPE_CHECKING:
-    from ipy_torchenv.rules.common.evidence import Evidence
 
 _FORMATS = {".svg": "svg", ".png": "png", ".dot": "dot", ".gv": "dot"}
 
@@ -85,30 +82,29 @@ def graph_named(
         raise TorchEnvError("the depth is 0 or more")
     if not torch_import.is_imported():
         namespace.refuse_all(roots)
+    from ipy_torchenv.api.gathering import gather
     from ipy_torchenv.rules import outside_the_graph, reporting
 
-    evidence = inspection.gather(
-        {**roots, **focus, **wrt}, caller, drawing=Drawing(tuple(roots), tuple(wrt), tuple(focus))
-    )
+    evidence, trace = gather({**roots, **focus, **wrt}, caller, drawing=Drawing(tuple(roots), tuple(wrt), tuple(focus)))
     facts = evidence.facts
-    assert facts.trace is not None
-    _require_drawable(evidence, list(roots), list(focus), list(wrt))
+    assert trace is not None
+    _require_drawable(facts.asked, trace, list(roots), list(focus), list(wrt))
     scope = reporting.scope_of(evidence)
     findings, skipped = reporting.in_scope(evidence, scope)
-    unreached, frozen = outside_the_graph.unreached_and_frozen(evidence, facts.trace.leaves, scope)
-    unreached = [each for each in unreached if each not in facts.trace.roots]
-    if any(op.kind == "CheckpointFunction" for op in facts.trace.ops):
+    unreached, frozen = outside_the_graph.unreached_and_frozen(evidence, trace.leaves, scope)
+    unreached = [each for each in unreached if each not in trace.roots]
+    if any(op.kind == "CheckpointFunction" for op in trace.ops):
         unreached = []
         skipped.append("what a checkpoint with `use_reentrant=True` hides, and so which parameters get no gradient")
-    skipped += [f"some saved tensors: {reason}" for reason in facts.trace.hidden]
+    skipped += [f"some saved tensors: {reason}" for reason in trace.hidden]
     # If nothing leads to it, all is drawn, and it hangs loose.
     towards = [facts.asked[name] for name in wrt]
-    if wrt and not any(op.is_wanted for op in facts.trace.ops):
+    if wrt and not any(op.is_wanted for op in trace.ops):
         skipped.append(f"`--wrt`, since no gradient gets to `{', '.join(wrt)}`")
-        for op in facts.trace.ops:
+        for op in trace.ops:
             op.is_wanted = True
     view = View(depth, [facts.asked[name] for name in focus], towards)
-    scene = Scene(list(roots), facts, facts.trace, view, unreached, frozen, findings, skipped)
+    scene = Scene(list(roots), facts, trace, view, unreached, frozen, findings, skipped)
     return Picture(**vars(boxes.picture(scene)))
 
 
@@ -139,8 +135,9 @@ def _unwritable(path: str | os.PathLike[str], error: OSError) -> TorchEnvError:
     return TorchEnvError(f"`{path}` cannot be written: {error.strerror}")
 
 
-def _require_drawable(evidence: Evidence, roots: Sequence[str], focus: Sequence[str], wrt: Sequence[str]) -> None:
-    asked, trace = evidence.facts.asked, evidence.facts.trace
+def _require_drawable(
+    asked: Mapping[str, Thing], trace: Trace, roots: Sequence[str], focus: Sequence[str], wrt: Sequence[str]
+) -> None:
     for name in roots:
         if not asked[name].contents(Tensor):
             advice = f"; give a result of it, such as `{name}(x)`" * isinstance(asked[name], Module)
@@ -148,7 +145,7 @@ def _require_drawable(evidence: Evidence, roots: Sequence[str], focus: Sequence[
     for name in (*focus, *wrt):
         if not any(isinstance(each, Tensor) for each in asked[name].within()):
             raise TorchEnvError(f"`{name}` has no parameters, by which to find it in a graph; name a layer beside it")
-    drawn = {*trace.leaves, *(each for op in trace.ops for each in op.results)} if trace else set()
+    drawn = {*trace.leaves, *(each for op in trace.ops for each in op.results)}
     for name in focus:
         if drawn.isdisjoint(asked[name].within()):
             raise TorchEnvError(f"`{name}` is not in the graph of `{roots[0]}`; `%why_grad {name}` says why")

@@ -1,29 +1,77 @@
-"""Recording, and what the last one has left for a check."""
+"""Keeps the run log, and records cells into it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ipy_torchenv.api import notebook
 from ipy_torchenv.core.guard import guarded
-from ipy_torchenv.state import imports, registry
+from ipy_torchenv.state import imports, interrupts, registry
 
 if TYPE_CHECKING:
-    from ipy_torchenv.core.recording import Recording
-    from ipy_torchenv.record.log import Log
+    from torch.optim import Optimizer
+
+    from ipy_torchenv.core.logged import Log
+    from ipy_torchenv.record.ops import OpLog
+    from ipy_torchenv.record.run_log import RunLog
+    from ipy_torchenv.state.recorder import Recorder
 
 
-@dataclass
-class _Kept:
-    log: Log
-    run: int = 0  # the place of the last recorded cell among all that ran
-    is_running: bool = False
+class _Keeper:
+    """The log listens while the watch wants it to, and during a recording. It is made at the first event."""
+
+    def __init__(self) -> None:
+        self.log: RunLog | None = None
+        self.whole_cells: set[int | None] = set()  # None stands for the one that is running
+        self.at_first_step: Callable[[Optimizer], object] | None = None  # the watch's, while it wants the log
+        self.ops: OpLog | None = None
+        self.recorder: Recorder | None = None
+        self._thread = threading.main_thread() if notebook.current else threading.current_thread()
+        self._listening: ExitStack | None = None
+
+    def started_log(self) -> RunLog:
+        if self.log is None:
+            from ipy_torchenv.record.run_log import RunLog
+
+            self.log = RunLog(self._thread, self.whole_cells, self._first_step)
+            self._offer_shortcut()
+        return self.log
+
+    def listen_if_wanted(self) -> None:
+        from ipy_torchenv.state import events
+
+        is_wanted = self.at_first_step is not None or self.recorder is not None
+        if is_wanted and self._listening is None:
+            self._listening = ExitStack()
+            for kind in events.KINDS:
+                events.listen(kind, self._listener(kind), self._listening)
+            self._offer_shortcut()
+        elif not is_wanted and self._listening is not None:
+            events.settle()
+            self._listening.close()
+            self._listening = None
+
+    def _listener(self, kind: str) -> Callable[..., object]:
+        def run_log(*arguments: object) -> object:
+            return getattr(self.started_log(), kind)(*arguments)
+
+        return run_log
+
+    def _offer_shortcut(self) -> None:
+        from ipy_torchenv.state import events
+
+        if self.log and self._listening:
+            events.offer_shortcut(self.log.shortcuts.take, self._listening)
+
+    def _first_step(self, optimizer: Optimizer) -> None:
+        if self.at_first_step:
+            guarded(self.at_first_step)(optimizer)
 
 
-_kept: _Kept | None = None
+_keeper: _Keeper | None = None
 
 
 @contextmanager
@@ -33,48 +81,119 @@ def recording() -> Iterator[None]:
         with recorded():
             yield
     finally:
-        release() if notebook.current else forget()
+        if notebook.current:
+            release()
+        elif not is_recording():
+            forget()
 
 
 @contextmanager
 def recorded() -> Iterator[None]:
-    """Adds to the log of earlier cells, whose tensors this one may use. It may begin before torch is imported."""
+    """It may begin before torch is imported."""
     with ExitStack() as until_the_end:
         if not is_recording():
-            until_the_end.callback(imports.when_imported("torch", guarded(lambda: _start(until_the_end))))
+            until_the_end.callback(stop_recording)
+            until_the_end.callback(imports.when_imported("torch", _start_recording))
         yield
 
 
 def is_recording() -> bool:
-    return _kept is not None and _kept.is_running
+    return _keeper is not None and _keeper.recorder is not None
 
 
-def latest(last_training: int) -> Recording | None:
-    """None once a later cell, the one at `last_training`, has trained without being recorded."""
-    return _kept.log.facts() if _kept and (_kept.is_running or last_training <= _kept.run) else None
+def keep_log(at_first_step: Callable[[Optimizer], object], *, is_cell_whole: bool) -> None:
+    """From now on. `at_first_step` is told of each optimizer's first step in a cell."""
+    with interrupts.deferred():
+        keeper = _kept()
+        if is_cell_whole:
+            keeper.whole_cells.add(None)
+        keeper.at_first_step = at_first_step
+        keeper.listen_if_wanted()
+
+
+def begin_cell(previous: int) -> None:
+    """What callbacks have done since the cell at the place `previous` counts for that one."""
+    if _keeper:
+        _keeper.whole_cells.discard(None)
+        _close_cell(_keeper, previous)
+        if _keeper.at_first_step:
+            _keeper.whole_cells.add(None)
+
+
+def end_cell(place: int) -> list[Optimizer]:
+    """Returns the optimizers that have stepped in it."""
+    if _keeper is None:
+        return []
+    if None in _keeper.whole_cells:
+        _keeper.whole_cells ^= {None, place}
+    return _close_cell(_keeper, place)
+
+
+def log() -> Log:
+    from ipy_torchenv.core.logged import Log
+
+    if _keeper is None:
+        return Log()
+    _settle()
+    facts = _keeper.log.facts() if _keeper.log else Log()
+    return facts._replace(whole_cells=frozenset(_keeper.whole_cells), is_on=_keeper.at_first_step is not None)
 
 
 def release() -> None:
-    if _kept and not _kept.is_running:
-        _kept.log.release()
+    """Lets go of the graphs that a recording has marked."""
+    if _keeper and _keeper.ops and not is_recording():
+        _keeper.ops.release()
 
 
 def forget() -> None:
-    global _kept
-    if not is_recording():
-        release()
-        _kept = None
+    """Removes the log whole: its hooks and all that it knows."""
+    global _keeper
+    if _keeper:
+        with interrupts.deferred():
+            _keeper.at_first_step = None
+            stop_recording()
+            release()
+            _keeper.listen_if_wanted()
+            if _keeper.log:
+                _keeper.log.close()
+            _keeper = None
 
 
-def _start(until: ExitStack) -> None:
-    global _kept
-    from ipy_torchenv.record.log import Log
+@guarded
+def stop_recording() -> None:
+    if _keeper and _keeper.recorder:
+        with interrupts.deferred():
+            _keeper.recorder.stop()
+            _keeper.recorder = None
+            _keeper.listen_if_wanted()
+
+
+@guarded
+def _start_recording() -> None:
+    from ipy_torchenv.record.ops import OpLog
     from ipy_torchenv.state.recorder import Recorder
 
-    kept = _kept = _kept or _Kept(Log())
-    kept.run, kept.is_running = len(notebook.current.finished_cells()) if notebook.current else 0, True
+    with interrupts.deferred():
+        keeper = _kept()
+        keeper.ops = keeper.ops or OpLog(keeper.started_log())
+        recorder = keeper.recorder = Recorder(keeper.ops)
+        keeper.listen_if_wanted()
+        recorder.start()
+
+
+def _kept() -> _Keeper:
+    global _keeper
     registry.on_unload_once(forget)
-    recorder = Recorder(kept.log)
-    until.callback(setattr, kept, "is_running", False)
-    until.callback(guarded(recorder.stop))
-    recorder.start()
+    _keeper = _keeper or _Keeper()
+    return _keeper
+
+
+def _close_cell(keeper: _Keeper, place: int) -> list[Optimizer]:
+    _settle()
+    return keeper.log.close_cell(place) if keeper.log else []
+
+
+def _settle() -> None:
+    from ipy_torchenv.state import events
+
+    events.settle()

@@ -22,7 +22,9 @@ class ChainData:
     subject: str
     loss: str | None
     links: tuple[Link, ...]  # up to the first that is broken
-    findings: tuple[Finding, ...] = ()  # those that explain the broken one
+    findings: tuple[
+        Finding, ...
+    ] = ()  # those that explain the broken one or, if none is, the warnings about the subject
 
     @property
     def broken(self) -> Link | None:

@@ -10,6 +10,10 @@ class TorchEnvError(ValueError):
     """A request that cannot be met. The message is one line, and nothing has been changed."""
 
 
+class TooMuchToDoUnasked(Exception):
+    """A check that nobody asked for would keep the user waiting, and a part of one might mislead."""
+
+
 class CheckFailed(AssertionError):
     """A strict check found a warning or an error."""
 

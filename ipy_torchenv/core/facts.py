@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from ipy_torchenv.core.failures import Classified, Failure
 from ipy_torchenv.core.walking import breadth_first
-
-if TYPE_CHECKING:
-    from ipy_torchenv.core.trace import Trace
 
 Kind = TypeVar("Kind", bound="Thing")
 
@@ -41,6 +39,7 @@ class Thing:
     parent: Thing | None = None  # what it is named after; None for a variable
     flags: Mapping[str, bool] = _NONE  # of a parameter or module: attributes that are True or False
     local = False  # named in a frame of the last error, not in the notebook
+    used_bits: int | None = None  # the leaves that using it may reach, once the merge has worked them out
 
     def __init__(self, type_name: str, identity: int = 0) -> None:
         self.type_name = type_name
@@ -91,7 +90,7 @@ class Overwritten(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Graph:
-    reach: int  # the bits of the leaves that backward would reach
+    find_reach: Callable[[], int]  # put off, as each of many tensors may reach as many leaves
     freed: bool = False
     overwritten: Overwritten | None = None
     hidden: str = ""  # why part of it could not be examined
@@ -99,6 +98,11 @@ class Graph:
     nodes: int = 0
     devices: tuple[str, ...] = ()
     saved_bytes: int | None = None
+
+    @cached_property
+    def reach(self) -> int:
+        """The bits of the leaves that backward would reach."""
+        return self.find_reach()
 
 
 class Tensor(Thing):
@@ -144,6 +148,7 @@ class Code(NamedTuple):
     line: int
     function: str = "<module>"
     column: int | None = None  # tells apart the statements that share a line
+    end: tuple[int, int] | None = None  # the line and column, which tell apart the expressions that start together
 
 
 class Module(Thing):
@@ -193,6 +198,7 @@ class Optimizer(Thing):
         self.parameters: list[Tensor] = []
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         self.rates: dict[Tensor, float] = {}
+        self.is_scheduled = False  # its rates may have been others while it trained
 
     @cached_property
     def bits(self) -> int:
@@ -221,6 +227,10 @@ class Raised:
     type_name: str
     message: str
     frames: list[Frame]  # from the outside in
+    classified: Classified
+
+    def is_any(self, *kinds: Failure) -> bool:
+        return not self.classified.kinds.isdisjoint(kinds)
 
     @property
     def user_frames(self) -> list[Frame]:
@@ -240,7 +250,7 @@ class Facts:
     plain_default_device: str = ""  # set by `torch.set_default_device` or `--plain`
     start_method: str = ""  # of new processes, unless a loader says otherwise
     skipped: list[str] = field(default_factory=list)
-    trace: Trace | None = None  # of what is to be drawn
+    names: set[str] = field(default_factory=set)  # of all variables, also those that hold nothing of torch's
     _by_kind: dict[type, list[Any]] = field(default_factory=dict)
 
     def of(self, kind: type[Kind]) -> list[Kind]:
@@ -263,11 +273,20 @@ class Facts:
         return roots
 
     @cached_property
+    def modules_by_id(self) -> dict[int, Module]:
+        return {module.identity: module for module in self.of(Module)}
+
+    @cached_property
     def optimised(self) -> int:
         return union(optimizer.bits for optimizer in self.of(Optimizer))
 
     def leaves_in(self, bits: int) -> list[Tensor]:
-        return [leaf for leaf, digit in zip(self.leaves, reversed(f"{bits:b}"), strict=False) if digit == "1"]
+        return [self.leaves[place] for place in places_in(bits & self.live)]
+
+    @cached_property
+    def live(self) -> int:
+        """The bits of all leaves that exist. Higher ones stand for those that are gone."""
+        return ~(-1 << len(self.leaves))
 
 
 def hidden_in(module: Module) -> list[Module]:
@@ -279,9 +298,29 @@ def hidden_in(module: Module) -> list[Module]:
 def union(sets: Iterable[int]) -> int:
     total = 0
     for bits in sets:
-        total |= bits
+        if bits and bits is not total:  # `|` copies, and a graph's many values may share one large set
+            total = total | bits if total else bits
     return total
 
 
 def bits_of(tensors: Iterable[Tensor]) -> int:
-    return union(tensor.bit for tensor in tensors)
+    return bits_at([tensor.place for tensor in tensors if tensor.place >= 0])
+
+
+def bits_at(places: list[int]) -> int:
+    """In one pass. Each `|` would copy the whole integer."""
+    if not places:
+        return 0
+    lowest = min(places)
+    digits = bytearray(b"0") * (max(places) - lowest + 1)
+    for place in places:
+        digits[place - lowest] = ord("1")
+    return int(digits[::-1], 2) << lowest
+
+
+def places_in(bits: int) -> Iterator[int]:
+    digits = f"{bits:b}"[::-1]
+    place = digits.find("1")
+    while place >= 0:
+        yield place
+        place = digits.find("1", place + 1)

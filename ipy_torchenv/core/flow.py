@@ -1,16 +1,18 @@
-"""What the source says happened: each value that the code made, from what, where, and under which names."""
+"""Each value that the code made: from what, where, and under which names. The source and a recording give the same."""
 
 from __future__ import annotations
 
 import ast
 import enum
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ipy_torchenv.core.facts import Code, Thing
+from ipy_torchenv.core.facts import Code, Module, Thing
 from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.seen import Shape
 from ipy_torchenv.core.units import Site, Unit
 from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.core.wording import shortened
@@ -49,6 +51,7 @@ class Context(NamedTuple):
     optional: bool = False  # in a branch of its own function, even if that is known to be taken
     loops: tuple[tuple[ast.AST, int], ...] = ()  # each enclosing loop, and the pass through it
     function: str = ""
+    calls: tuple[Site, ...] = ()  # of the functions that it is in, from the outside in
     model_call: Site | None = None  # the outermost call of a module that is still open
     testing: bool = False  # only compared or tested, as in `if p.grad is not None`
 
@@ -62,7 +65,7 @@ class Binding:
     value: Value
     previous: Value | None
     context: Context
-    order: int
+    order: float
     holder: Value | None = None
     step: str = ""
     by_loop: bool = False
@@ -73,7 +76,7 @@ class Value:
     kind: Kind
     site: Site
     context: Context
-    order: int
+    order: float  # its place among the values; what only a run has shown falls between two that the source gave
     op: str = ""  # `relu`, `add` or `Linear`; for a part, `.weight` or `[0]`
     inputs: tuple[Value, ...] = ()
     path: str = ""  # of an imported name, and of the library function behind an op
@@ -95,6 +98,10 @@ class Value:
     reach: int = 0  # the trainable leaves that a gradient would get to from here
     is_vague: bool = False  # all that leads to it is an unseen attribute of a layer, which may be a mere number
     dropped: int = 0  # those that this very value cuts off
+    behind: int = 0  # those that went into it in any way
+    layer: Module | None = None  # the live layer that was called; for `nn.Sequential`, the whole of it
+    lacks_gradient: bool = False  # it was seen to give no graph, whatever its name
+    operand_shapes: tuple[Shape | None, ...] = ()  # of a loss or a difference; a size of -1 is that of a batch
 
     @property
     def name(self) -> str:
@@ -106,6 +113,11 @@ class Value:
         if self.thing and self.thing.name and not self.thing.local:
             return self.thing.name
         return shortened(self.name or self.site.text, _LONGEST_LABEL)
+
+    @property
+    def is_named(self) -> bool:
+        """False for one that only a graph has shown, whose label is no more than its op."""
+        return not self.label.endswith(("(...)", "..."))
 
     @property
     def current(self) -> Value:
@@ -130,6 +142,17 @@ class Value:
             if any(each in found for each in value.inputs):
                 found[value] = None
         return list(found)
+
+
+def ancestry_of_all(values: Iterable[Value], through: Callable[[Value], bool] = lambda _: True) -> list[Value]:
+    """As `Value.ancestry`, for many values in one walk."""
+    found = list(dict.fromkeys(values))
+    seen = set(found)
+    for value in found:
+        fresh = [source for source in value.inputs if source not in seen] if through(value) else []
+        seen.update(fresh)
+        found += dict.fromkeys(fresh)
+    return found
 
 
 class Append(NamedTuple):
@@ -157,6 +180,9 @@ class Flow:
     appends: list[Append] = field(default_factory=list)
     variables: dict[str, Value] = field(default_factory=dict)
     failure: Stop | None = None
+    first_run: int = 0  # earlier cells were left out, or read only for what they define
+    last_run: int = 0
+    failed_run: int | None = None  # the one that raised the last error
     skipped: list[str] = field(default_factory=list)
 
     def ops(self, *names: str) -> list[Value]:
@@ -172,11 +198,37 @@ class Flow:
         return found
 
     def loop_variables(self) -> set[str]:
-        latest = {name: [b for b in value.bindings if b.name == name] for name, value in self.variables.items()}
-        return {name for name, bindings in latest.items() if bindings and bindings[-1].by_loop}
+        latest = {
+            binding.name: binding for binding in self.bindings if self.variables.get(binding.name) is binding.value
+        }
+        return {name for name, binding in latest.items() if binding.by_loop}
+
+    def since(self, order: float) -> list[Value]:
+        return self.values[math.ceil(order) :]
+
+    def users(self, value: Value) -> list[Value]:
+        """What was made straight from it."""
+        return self._users.get(value, [])
+
+    def made_from(self, source: Value) -> list[Value]:
+        """Itself and all that it went into, in order."""
+        return sorted(breadth_first(source, self.users), key=lambda value: value.order)
+
+    @cached_property
+    def _users(self) -> dict[Value, list[Value]]:
+        found: dict[Value, list[Value]] = {}
+        for value in self.values:
+            for source in value.inputs:
+                found.setdefault(source, []).append(value)
+        return found
 
     def unit_of(self, code: Code) -> Unit | None:
-        return next((unit for unit in reversed(self.units) if unit.holds(code)), None)
+        """The latest with this text."""
+        return self._units.get(None if code.file.startswith("<timed") else code.text.rstrip())
+
+    @cached_property
+    def _units(self) -> dict[str | None, Unit]:
+        return {None if unit.timed else unit.python.rstrip(): unit for unit in self.units}
 
     def locate(self, code: Code) -> Location | None:
         if unit := self.unit_of(code):

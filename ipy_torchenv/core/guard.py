@@ -22,14 +22,18 @@ def guarded(hook: Callable[Arguments, Result]) -> Callable[Arguments, Result | N
         try:
             return hook(*args, **kwargs)
         except Exception as error:
-            log.debug("%s failed", hook.__qualname__, exc_info=True)
-            if hook.__qualname__ not in _mentioned:
-                _mentioned.add(hook.__qualname__)
-                print(
-                    f"ipy_torchenv: {hook.__qualname__} failed ({type(error).__name__}: {error}). Your code is not "
-                    "affected. The `ipy_torchenv` logger has the traceback at DEBUG level.",
-                    file=sys.stderr,
-                )
+            mention(hook, error)
             return None
 
     return call
+
+
+def mention(hook: Callable[..., object], error: Exception) -> None:
+    log.debug("%s failed", hook.__qualname__, exc_info=True)
+    if hook.__qualname__ not in _mentioned:
+        _mentioned.add(hook.__qualname__)
+        print(
+            f"ipy_torchenv: {hook.__qualname__} failed ({type(error).__name__}: {error}). Your code is not "
+            "affected. The `ipy_torchenv` logger has the traceback at DEBUG level.",
+            file=sys.stderr,
+        )

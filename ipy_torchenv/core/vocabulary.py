@@ -62,7 +62,6 @@ WANTS_SCORES = {
     "sigmoid": ("sigmoid",),
     "Categorical": ("softmax",),
 }
-OUT_OF_MEMORY = re.compile(r"(?i)out of memory|can't allocate memory|not enough memory")
 
 _FUNCTIONS = {
     "CrossEntropyLoss": "cross_entropy",
@@ -119,6 +118,8 @@ def copies_values(value: Value) -> bool:
 
 
 def has_no_gradient(value: Value) -> bool:
+    if value.lacks_gradient:
+        return True
     if value.kind is Kind.PART and value.op == "[1]":
         source = value.inputs[0]
         return source.kind is Kind.OP and source.op in GIVES_INDICES_SECOND and not source.path.startswith("builtins")

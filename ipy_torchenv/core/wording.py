@@ -33,3 +33,8 @@ def agree(number: int, singular: str, plural: str) -> str:
 
 def shortened(text: str, longest: int) -> str:
     return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def sentence(words: str) -> str:
+    """As they read at the start of one."""
+    return words[:1].upper() + words[1:]

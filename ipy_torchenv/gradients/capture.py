@@ -20,7 +20,7 @@ from ipy_torchenv.core.user_code import is_user_file
 from ipy_torchenv.gradients import layers
 from ipy_torchenv.gradients.layers import Layer
 from ipy_torchenv.probe import frames
-from ipy_torchenv.state import registry
+from ipy_torchenv.state import events, registry
 
 
 class Capture:
@@ -35,12 +35,12 @@ class Capture:
         self._variables = variables
         self._everything: list[Layer] = []
         self._returned: dict[str, object] = {}
-        self._has_arrived = self._is_inside = False
+        self._has_arrived = False
         self._thread = threading.get_ident()
 
     def start(self, until: ExitStack, assigned: Container[str]) -> None:
         """A name that is not among those `assigned` in the block may be local to a `forward`, and gone too soon."""
-        registry.patch(torch.autograd, "backward", self._around, until)
+        events.listen("backward", self._before_backward, until)
         names = {each.id for text in self._code for each in ast.walk(ast.parse(text)) if isinstance(each, ast.Name)}
         known = {name for name, value in self._variables().items() if issubclass(type(value), torch.nn.Module)}
         if (local := {name for name in names - known if name not in assigned}) and sys.gettrace() is None:
@@ -49,19 +49,14 @@ class Capture:
             sys.settrace(tracer)
         until.callback(self._returned.clear)
 
-    def _around(self, backward: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(backward)
-        def call(*args: Any, **kwargs: Any) -> None:
-            __tracebackhide__ = True
-            if self._is_inside or threading.get_ident() != self._thread or torch_private.is_inside_torch():
-                return backward(*args, **kwargs)
-            with ExitStack() as hooks:
-                hooks.callback(self._after_backward)
-                self._is_inside, self._has_arrived = True, False
-                self._listen(hooks)
-                return backward(*args, **kwargs)
-
-        return torch_private.keep_from_compiler(call, with_callees=True)
+    def _before_backward(self, losses: object, accumulates: bool, retains_graph: bool) -> Callable[[], None] | None:
+        if not accumulates or threading.get_ident() != self._thread or torch_private.is_inside_torch():
+            return None
+        hooks = ExitStack()
+        hooks.callback(self._after_backward)
+        self._has_arrived = False
+        self._listen(hooks)
+        return hooks.close
 
     @guarded
     def _listen(self, until: ExitStack) -> None:
@@ -106,7 +101,6 @@ class Capture:
             self.gradients[name] = gradient.detach().clone()  # clipping and accumulation write into it
 
     def _after_backward(self) -> None:
-        self._is_inside = False
         self._returned.clear()
         if not self._has_arrived:  # the models have been built again
             self._everything = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from torch.autograd.gradcheck import GradcheckError
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.errors import TorchEnvError
+from ipy_torchenv.core.failures import Failure, says
 from ipy_torchenv.core.gradcheck import Call, GradcheckData, Mismatch
 from ipy_torchenv.core.wording import agree, quoted
 from ipy_torchenv.gradients import doubles, jacobians, untouched
@@ -38,7 +38,7 @@ def check(call: Call, text: str, *, second_order: bool) -> GradcheckData:
     try:
         return _check(call, text, second_order)
     except RuntimeError as error:
-        if not re.search("is not differentiable with respect to|target should be between", str(error)):
+        if not says(error, Failure.NOT_DIFFERENTIABLE):
             raise
         raise TorchEnvError(
             f"{str(error).splitlines()[0]}; call `requires_grad_()` on only the arguments to check"
@@ -85,7 +85,7 @@ def _first_outputs(call: Call, problem: Problem) -> tuple[torch.Tensor, ...]:
         cause = str(error).partition("\n")[0]
         raise TorchEnvError(f"`{call.name}` cannot be called like this: {cause}") from None
     except RuntimeError as error:
-        if "double" not in str(error).lower():
+        if not says(error, Failure.FLOAT64):
             raise
         raise TorchEnvError(
             f"`{call.name}` does not run in float64 ({str(error).splitlines()[0]}); "

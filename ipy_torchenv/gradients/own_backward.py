@@ -9,13 +9,15 @@ from contextlib import ExitStack
 import torch
 
 from ipy_torchenv.core.errors import TorchEnvError
+from ipy_torchenv.core.failures import Failure, says
 from ipy_torchenv.gradients import untouched
 from ipy_torchenv.state import registry
 
 _REFUSALS = {
-    "inplace operation": "a tensor that its graph saved has been changed in place; `%check_graph {loss}` says where",
-    "use_reentrant=True": "it has a checkpoint with `use_reentrant=True`, which needs a plain backward; {capture}",
-    "donated buffer": "its compiled backward can run only once; {capture}",
+    Failure.OVERWRITTEN: "a tensor that its graph saved has been changed in place; `%check_graph {loss}` says where",
+    Failure.REENTRANT_CHECKPOINT: "it has a checkpoint with `use_reentrant=True`, which needs a plain backward; "
+    "{capture}",
+    Failure.DONATED_BUFFER: "its compiled backward can run only once; {capture}",
 }
 
 
@@ -51,9 +53,9 @@ def gradients_from(
                     registry.hook(tensor.register_hook, functools.partial(keep, key), hooks)
             found = torch.autograd.grad(loss, [*tracked.values()] or loss, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
-        if "second time" in str(error):
+        if says(error, Failure.SECOND_BACKWARD):
             raise GraphWasFreed from None
-        if reason := next((text for key, text in _REFUSALS.items() if key in str(error)), None):
+        if reason := next((text for kind, text in _REFUSALS.items() if says(error, kind)), None):
             reason = reason.format(loss=name, capture=capture)
             raise TorchEnvError(f"backward cannot run from `{name}`: {reason}") from None
         raise

@@ -7,7 +7,11 @@ Recent torch frees a node by recursion once Python has seen it, and about 40,000
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
+
+from ipy_torchenv import torch_private
 
 SPACING = 256
 
@@ -43,3 +47,36 @@ def anchor(parent: Any, child: Any) -> None:
         held = parent.metadata[_KEY] = _Anchor()
     if not any(node is child for node in held.nodes):
         held.nodes.append(child)
+
+
+def anchor_inputs(node: Any) -> None:
+    """For a node that is looked at on its own. Many such looks may cover a deep graph."""
+    for child, _ in node.next_functions:
+        if child is not None:
+            anchor(node, child)
+
+
+def nodes_below(roots: Sequence[Any], most: int) -> tuple[list[Any], bool]:
+    """The nodes of a graph, nearest to the roots first, and whether those are all."""
+    nodes = list(dict.fromkeys(roots))
+    seen, opened = set(nodes), 0
+    try:
+        for node in islice(nodes, most):
+            opened += 1
+            for child, _ in node.next_functions:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
+    finally:
+        if opened >= SPACING or opened < len(nodes):
+            _anchor_by_age(nodes, opened)
+    return nodes, opened == len(nodes)
+
+
+def _anchor_by_age(nodes: list[Any], opened: int) -> None:
+    """Along any path nodes get older, so this anchors it every `SPACING` at least, whichever part has been seen."""
+    ages = {node: moment // SPACING for node, moment in zip(nodes, torch_private.moments(nodes), strict=True)}
+    for node in nodes[:opened]:
+        for child, _ in node.next_functions:
+            if child is not None and ages.get(child) != ages[node] and type(child).__name__ != "AccumulateGrad":
+                anchor(node, child)

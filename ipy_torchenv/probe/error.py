@@ -15,10 +15,11 @@ import executing
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.errors import message_of
 from ipy_torchenv.core.facts import Code, Frame, Raised, Thing, index_step
+from ipy_torchenv.core.failures import classify
 from ipy_torchenv.core.user_code import is_user_file, is_user_module
 from ipy_torchenv.probe.classes import by_name, name_of
 from ipy_torchenv.probe.objects import Scanner
-from ipy_torchenv.probe.places import place
+from ipy_torchenv.probe.places import instruction, place
 
 MOST_FRAMES = 60  # the innermost; a RecursionError has a thousand
 
@@ -32,7 +33,8 @@ def trail(error: BaseException) -> list[Code]:
 
 
 def describe(error: BaseException, scanner: Scanner) -> Raised:
-    return Raised(name_of(type(error)), message_of(error), [_frame(entry, scanner) for entry in _entries(error)])
+    frames, message = [_frame(entry, scanner) for entry in _entries(error)], message_of(error)
+    return Raised(name_of(type(error)), message, frames, classify(message))
 
 
 def left_by(last: BaseException) -> Iterator[object]:
@@ -81,12 +83,11 @@ def _entries(error: BaseException) -> list[TracebackType]:
 def _place(entry: TracebackType) -> Code:
     code = entry.tb_frame.f_code
     if hasattr(code, "co_positions"):
-        line, _, column, _ = next(islice(code.co_positions(), entry.tb_lasti // 2, None), (None,) * 4)
-    else:
-        found = executing.Source.executing(entry)
-        node = found.node or _calling(found.source.statements_at_line(entry.tb_lineno), entry.tb_next)
-        line, column = getattr(node, "lineno", None), getattr(node, "col_offset", None)
-    return place(code, entry.tb_lineno)._replace(column=column if line == entry.tb_lineno else None)
+        return instruction(code, entry.tb_lasti, entry.tb_lineno)
+    found = executing.Source.executing(entry)
+    node = found.node or _calling(found.source.statements_at_line(entry.tb_lineno), entry.tb_next)
+    column = getattr(node, "col_offset", None) if getattr(node, "lineno", None) == entry.tb_lineno else None
+    return place(code, entry.tb_lineno)._replace(column=column)
 
 
 def _calling(statements: Iterable[ast.AST], callee: TracebackType | None) -> ast.AST | None:

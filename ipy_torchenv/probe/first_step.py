@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import islice
+from itertools import accumulate, compress, islice
 from types import FunctionType
 from typing import Any, TypeGuard
 
@@ -13,10 +13,12 @@ from torch import nn
 from ipy_torchenv import torch_private
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.probe import optimizers, tensors, values
-from ipy_torchenv.probe.classes import entries, ids_of, inherited, module_of
+from ipy_torchenv.probe.classes import classes_of, entries, ids_of, inherited, module_of
 from ipy_torchenv.probe.inert import Views
+from ipy_torchenv.probe.unasked import MOST_READ, MOST_THINGS, MOST_VARIABLES
 
 _MOST_ITEMS = 8  # of a container on a module: layers come first, or not at all
+_MOST_SEARCHED = 1_000  # parameters, for a NaN
 _HOLDERS = ids_of(list, tuple, dict, set)
 
 
@@ -24,6 +26,8 @@ def oddities(optimizer: torch.optim.Optimizer, variables: Sequence[object]) -> s
     """Each is named so that the same one in a later cell is known again."""
     with torch_private.no_torch_function():
         held = optimizers.parameters_of(optimizer)
+        if len(held) > MOST_THINGS:  # too many for a check that was not asked for
+            return set()
         trainable = [each for each in held if _requires_grad(each) and tensors.read(each, "is_leaf")]
         found: set[Hashable] = set()
         if starved := tuple(id(each) for each in trainable if tensors.gradient(each) is None):
@@ -39,20 +43,26 @@ def oddities(optimizer: torch.optim.Optimizer, variables: Sequence[object]) -> s
 
 def has_nan(optimizer: torch.optim.Optimizer, *, has_stepped: bool) -> bool:
     """Before a step the gradients tell, and after it the weights: the gradients may have been cleared."""
+    if not has_stepped and "found_inf" in torch_private.attributes_of(optimizer):
+        return False  # a fused one under a GradScaler is given the gradients that have overflowed, and skips them
     with torch_private.no_torch_function():
-        held = [each for each in optimizers.parameters_of(optimizer) if tensors.read(each, "is_leaf")]
-        return bool(values.spoilt(held, of_values=has_stepped))
+        leaves = [each for each in optimizers.parameters_of(optimizer) if tensors.read(each, "is_leaf")]
+        smallest = sorted(leaves, key=torch_private.TENSOR_BASE.numel)[:_MOST_SEARCHED]  # a NaN soon spreads to all
+        sizes = accumulate(map(torch_private.TENSOR_BASE.numel, smallest))
+        searched = [leaf for leaf, size in zip(smallest, sizes, strict=True) if size <= MOST_READ]
+        return bool(values.spoilt(searched, of_values=has_stepped))
 
 
 def _modules(variables: Sequence[object], views: Views) -> Iterable[tuple[nn.Module, dict[str, Any]]]:
     """Those in variables, or one attribute away as in a trainer, and their parts. Each comes with its attributes."""
-    pending = [each for each in variables if _is_module(each)]
-    for holder in variables:
+    kinds = {key for key, cls in classes_of(variables).items() if issubclass(cls, nn.Module)}
+    pending: list[Any] = list(compress(variables, map(kinds.__contains__, map(id, map(type, variables)))))
+    for holder in variables[-MOST_VARIABLES:]:
         view = views.of(type(holder))
         if view and view.module == "__main__" and not _is_module(holder):
             pending += filter(_is_module, view.attributes(holder).values())
     seen: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
-    while pending:
+    while pending and len(seen) < MOST_THINGS:
         module = pending.pop()
         if id(module) in seen or (view := views.of(type(module))) is None:
             continue

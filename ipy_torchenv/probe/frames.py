@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -12,33 +11,25 @@ import torch
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Code
-from ipy_torchenv.core.user_code import is_user_file
-from ipy_torchenv.probe.classes import ClassView
+from ipy_torchenv.probe.classes import ClassView, by_name
 from ipy_torchenv.probe.objects import AFTER_EACH_CELL, Scanner
 from ipy_torchenv.probe.places import place
+from ipy_torchenv.probe.stacks import of_user
 from ipy_torchenv.probe.survey import scan_and_name
-
-_is_users = functools.lru_cache(1024)(is_user_file)
 
 
 def innermost_of_user() -> FrameType | None:
-    return next(_users(sys._getframe(1)), None)
-
-
-def user_line(*, outermost: bool = False) -> Code | None:
-    users = _users(sys._getframe(1))
-    frame = next(iter([*users][-1:] if outermost else users), None)
-    return frame and place(frame.f_code, frame.f_lineno)
+    return next(of_user(sys._getframe(1)), None)
 
 
 def users_locals() -> dict[str, object]:
     """The variables of the user's functions that are running. An inner one's come first."""
-    return {name: value for frame in reversed([*_users(sys._getframe(1))]) for name, value in _locals(frame).items()}
+    return {name: value for frame in reversed([*of_user(sys._getframe(1))]) for name, value in _locals(frame).items()}
 
 
 def first_named(tensor: torch.Tensor | None, innermost: FrameType | None) -> tuple[str, Code | None]:
     """The outermost line that has a name for the tensor: `model(batch)` rather than `self.fc(x)`."""
-    for frame in reversed(list(_users(innermost))) if tensor is not None else ():
+    for frame in reversed(list(of_user(innermost))) if tensor is not None else ():
         code = place(frame.f_code, frame.f_lineno)
         line = "".join(code.text.split("\n")[code.line - 1 : code.line])
         names = [name for name, value in _named_in(frame) if value is tensor]
@@ -49,22 +40,14 @@ def first_named(tensor: torch.Tensor | None, innermost: FrameType | None) -> tup
 
 def notebook_name(tensor: torch.Tensor) -> tuple[str, str]:
     """`model.fc.weight` and `model`, or empty strings."""
-    outermost = [*_users(sys._getframe(1))][-1:]
-    variables = {name: value for frame in outermost for name, value in frame.f_globals.items() if name[:1] != "_"}
+    outermost = [*of_user(sys._getframe(1))][-1:]
+    variables = {
+        name: value for frame in outermost for name, value in by_name(frame.f_globals).items() if name[:1] != "_"
+    }
     variables.pop("Out", None)
     with torch_private.no_torch_function():
         fact = scan_and_name(Scanner(AFTER_EACH_CELL), variables, {"": tensor}, ()).asked[""]
     return fact.name, fact.variable.name
-
-
-def _users(frame: FrameType | None) -> Iterator[FrameType]:
-    """From the inside out, as far as the cell."""
-    while frame is not None:
-        if _is_users(frame.f_code.co_filename):
-            yield frame
-            if frame.f_code.co_name == "<module>":
-                return
-        frame = frame.f_back
 
 
 def _mentions(line: str, name: str) -> bool:

@@ -4,22 +4,48 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ipy_torchenv import torch_private
-from ipy_torchenv.core.facts import Graph, Overwritten, Tensor
+from ipy_torchenv.core.facts import Graph, Overwritten, Tensor, bits_at
+from ipy_torchenv.core.walking import breadth_first
 from ipy_torchenv.probe import anchors, saved, tensors
 from ipy_torchenv.probe.objects import ON_REQUEST, Scanner
 
 # What holds for a node or for any that it leads to. The higher bits are those of the leaves that it reaches.
-_FREED, _OVERWRITTEN, _HIDDEN, _BUSY = 1, 2, 4, 8
-_FLAGS = 4
+_FREED, _OVERWRITTEN, _HIDDEN, _BUSY, _MORE_LEAVES = 1, 2, 4, 8, 16
+_FLAGS = 5
+_MOST_BITS = 2048  # a leaf beyond these is looked for on request, or memory would be nodes times leaves
 _IS_BUSY = "another thread is training with this graph"
 _COPIES = ("ToCopyBackward0", "CopyBackwards")
+
+
+class _Reaches:
+    """The leaves that each node leads to. It holds plain tables and no node, so facts may keep it."""
+
+    def __init__(self, inputs: list[tuple[int, ...]], below: list[int], leaves: dict[int, Tensor]) -> None:
+        self._inputs, self._below, self._leaves = inputs, below, leaves
+        self._found: dict[int, int] = {}
+
+    def of(self, root: int) -> int:
+        bits, places = self._below[root] >> _FLAGS, []
+        if not self._below[root] & _MORE_LEAVES:
+            return bits
+        for number in breadth_first(root, self._with_more_leaves):
+            if number in self._found:
+                bits |= self._found[number]
+            elif number in self._leaves:
+                places.append(self._leaves[number].place)
+        self._found[root] = bits | bits_at(places)
+        return self._found[root]
+
+    def _with_more_leaves(self, number: int) -> list[int]:
+        inputs = () if number in self._found else self._inputs[number]
+        return [each for each in inputs if self._below[each] & _MORE_LEAVES]
 
 
 class GraphWalker:
@@ -42,6 +68,7 @@ class GraphWalker:
         self._sizes: dict[int, int] = {}
         self._nearest: dict[tuple[int, int], int] = {}
         self._notes_saved = False
+        self._reaches = _Reaches(self.inputs, self._below, self.leaves)
 
     def graph_of(self, tensor: torch.Tensor, *, measure: bool = False, note_saved: bool = False) -> Graph | None:
         """Saved bytes are known only for nodes that were first met with `note_saved`."""
@@ -54,7 +81,7 @@ class GraphWalker:
             self._walk(node)
         root = self.numbers[node]
         below = self._below[root]
-        graph = Graph(below >> _FLAGS, bool(below & _FREED))
+        graph = Graph(partial(self._reaches.of, root), bool(below & _FREED))
         if below & _OVERWRITTEN:
             graph.overwritten = self.overwritten[self._first(root, _OVERWRITTEN, self.overwritten)]
         if below & _HIDDEN:
@@ -162,8 +189,9 @@ class GraphWalker:
         kind = type(node)
         self._slots[kind] = ()
         if kind.__name__ == "AccumulateGrad":
-            self.leaves[number] = self._scanner.tensor(node.variable)
-            return self.leaves[number].bit << _FLAGS | _BUSY * self.leaves[number].is_busy
+            leaf = self.leaves[number] = self._scanner.tensor(node.variable)
+            own = leaf.bit << _FLAGS if leaf.place < _MOST_BITS else _MORE_LEAVES
+            return own | _BUSY if leaf.is_busy else own
         if kind.__name__ == "CopySlices":
             self.hidden[number] = "torch does not show what an in-place write to a slice saved"
             return _HIDDEN

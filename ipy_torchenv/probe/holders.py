@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ipy_torchenv import torch_private
+from ipy_torchenv.core.errors import TooMuchToDoUnasked
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, Thing
 from ipy_torchenv.core.garbage import without_collections
 from ipy_torchenv.core.memory import TRACEBACK, Holder
@@ -22,6 +23,7 @@ from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
 from ipy_torchenv.probe.objects import EVERYTHING, Scanner
 from ipy_torchenv.probe.references import References
+from ipy_torchenv.probe.unasked import UnaskedScanner
 
 MOST_NAMES = 8  # that are followed to one object; a table shows four
 
@@ -52,8 +54,10 @@ def holdings(
     incidental: Container[str],
     outputs: Mapping[str, object],
     errors: Iterable[BaseException],
+    *,
+    unasked: bool = False,
 ) -> Holdings:
-    scanner = Scanner(EVERYTHING)
+    scanner = UnaskedScanner() if unasked else Scanner(EVERYTHING)
     with torch_private.no_torch_function(), without_collections():
         roots = scanner.scan({name: _receiver(value) for name, value in variables.items()} | kept_errors(variables))
         name_variables(roots, incidental)
@@ -63,6 +67,8 @@ def holdings(
         cached = scanner.scan({name: _receiver(value) for name, value in outputs.items()})
         failed = scanner.scan({TRACEBACK: [value for error in errors for value in left_by(error)]})
         name_all(roots | cached | failed)
+        if not scanner.can_walk_graphs():
+            raise TooMuchToDoUnasked
         books = _Books(scanner)
         for kind, group in (("", roots), ("output", cached), ("traceback", failed)):
             for name, root in group.items():

@@ -13,9 +13,9 @@ import psutil
 import torch
 
 from ipy_torchenv import torch_private
+from ipy_torchenv.core.failures import Failure, says
 from ipy_torchenv.core.memory import DeviceMemory
 
-_FATAL = re.compile(r"device-side assert|illegal (memory access|instruction)|misaligned address|launch failure|ECC")
 _CONTAINER = Path("/sys/fs/cgroup")
 
 
@@ -68,7 +68,9 @@ def _of_accelerator(name: str, backend: Any, index: int) -> DeviceMemory:
     try:
         free, total = backend.mem_get_info(index)
     except (RuntimeError, AttributeError) as error:
-        return DeviceMemory(name, *counted, failure=str(error).partition("\n")[0] if _FATAL.search(str(error)) else "")
+        return DeviceMemory(
+            name, *counted, failure=str(error).partition("\n")[0] if says(error, Failure.DEVICE_FAILED) else ""
+        )
     return DeviceMemory(name, *counted, free, total)
 
 

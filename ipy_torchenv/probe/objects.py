@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -44,6 +45,7 @@ _FREEZING = ("requires_grad", "require_grad", "requires_grad_", "trainable")
 
 class Scanner:
     reads_gradients = True
+    most_read = math.inf  # elements of all tensors whose values a check reads
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -64,6 +66,9 @@ class Scanner:
 
     def finish(self) -> None:
         """Called once all variables have been scanned, for a scanner that puts work off."""
+
+    def can_walk_graphs(self) -> bool:
+        return True
 
     def things(self) -> list[Thing]:
         return [thing for _, thing in self.found.values()]
@@ -103,6 +108,8 @@ class Scanner:
             return self.found[id(value)][1]
         if issubclass(cls, torch.Tensor):
             return self.tensor(value)
+        if issubclass(cls, torch.optim.Optimizer) and (wrapped := optimizers.wrapped_by(value)) is not None:
+            return self._thing(wrapped, depth, library_depth)
         kind = Module if issubclass(cls, nn.Module) else Optimizer if issubclass(cls, torch.optim.Optimizer) else Thing
         thing = kind(view.name, id(value))
         thing.is_container, thing.user_defined = issubclass(cls, CONTAINERS), view.user_defined
@@ -216,6 +223,9 @@ class Scanner:
         module.plain = self._things(((f".{name}", item) for name, item in held.items()), depth, 0)
 
     def _open_optimizer(self, optimizer: Optimizer, attributes: dict[str, Any]) -> None:
+        optimizer.is_scheduled = any(
+            "initial_lr" in group for _, group in islice(optimizers.with_groups(attributes), 1)
+        )
         for held, rate in optimizers.groups(attributes):
             parameters = list(map(self.tensor, held))
             optimizer.parameters += parameters

@@ -29,6 +29,14 @@ def parameters_of(optimizer: object) -> list[torch.Tensor]:
     return [parameter for parameters, _ in groups(attributes_of(optimizer)) for parameter in parameters]
 
 
+def wrapped_by(optimizer: object) -> object:
+    """The one that does the work, if this only hands on its calls, as accelerate's does."""
+    attributes = attributes_of(optimizer)
+    inner = attributes.get("optimizer")
+    is_wrapper = "param_groups" not in attributes and issubclass(type(inner), torch.optim.Optimizer)
+    return inner if is_wrapper and "param_groups" in attributes_of(inner) else None
+
+
 def state(attributes: dict[str, Any]) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
     for parameter, kept in entries(attributes.get("state")):
         if _is_tensor(parameter):

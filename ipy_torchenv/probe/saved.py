@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ipy_torchenv import torch_private
+from ipy_torchenv.core.failures import Failure, says
 from ipy_torchenv.probe.classes import unwrapped_code
 
 
@@ -39,9 +40,9 @@ def examine(node: Any, slots: tuple[str, ...]) -> Saved:
             if present or not freed:
                 torch_private.unpack_saved(node, slot)
         except RuntimeError as error:
-            if "inplace operation" in str(error):
+            if says(error, Failure.OVERWRITTEN):
                 overwritten = _named_by(str(error), present)
-            elif "second time" in str(error):
+            elif says(error, Failure.SECOND_BACKWARD):
                 freed = _needs_saved(node)
     return Saved(freed, overwritten)
 

@@ -8,13 +8,15 @@ from collections.abc import Container, Mapping
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Facts, Tensor, Thing
 from ipy_torchenv.core.garbage import without_collections
-from ipy_torchenv.core.trace import Drawing
+from ipy_torchenv.core.trace import Drawing, Trace
+from ipy_torchenv.core.watching import Effort
 from ipy_torchenv.probe import error as errors
 from ipy_torchenv.probe import pyro_store, values
 from ipy_torchenv.probe.graph import GraphWalker
 from ipy_torchenv.probe.naming import name_all, name_variables
 from ipy_torchenv.probe.objects import AFTER_EACH_CELL, ON_REQUEST, Scanner
 from ipy_torchenv.probe.trace import trace
+from ipy_torchenv.probe.unasked import UnaskedScanner
 
 
 def survey(
@@ -24,26 +26,27 @@ def survey(
     incidental: Container[str] = (),
     error: BaseException | None = None,
     outputs: Mapping[str, object] | None = None,
-    quick: bool = False,
+    effort: Effort = Effort.ON_REQUEST,
     drawing: Drawing | None = None,
-) -> Facts:
+) -> tuple[Facts, Trace | None]:
     """`incidental` variables, such as those of loops, name an object only if nothing else does."""
-    scanner = Scanner(AFTER_EACH_CELL if quick else ON_REQUEST)
+    scanner = _scanner(effort)
     with torch_private.no_torch_function(), without_collections():
         facts = scan_and_name(scanner, variables, asked, incidental)
         if error is not None:
             facts.error = errors.describe(error, scanner)
             for frame in [*facts.error.user_frames, *facts.error.frames]:
                 name_all(frame.variables | frame.operands, local=True)
-        _add_graphs(scanner, facts, drawing)
+        drawn = _add_graphs(scanner, facts, drawing) if scanner.can_walk_graphs() else None
         values.add_to(scanner)
-        facts.outputs = _cached(outputs or {})
-        facts.kept_errors = _cached(errors.kept_errors(variables))
+        if effort is not Effort.UNASKED:  # only `memory-held` reads these, and it never speaks unasked
+            facts.outputs = _cached(outputs or {})
+            facts.kept_errors = _cached(errors.kept_errors(variables))
         facts.plain_default_device = torch_private.plain_default_device()
         facts.start_method = multiprocessing.get_start_method(allow_none=True) or ""
     facts.things = scanner.things()  # also those that only a frame or a graph holds
     facts.skipped = scanner.limits_met()
-    return facts
+    return facts, drawn
 
 
 def scan_and_name(
@@ -62,6 +65,12 @@ def scan_and_name(
     return facts
 
 
+def _scanner(effort: Effort) -> Scanner:
+    if effort is Effort.UNASKED:
+        return UnaskedScanner()
+    return Scanner(ON_REQUEST if effort is Effort.ON_REQUEST else AFTER_EACH_CELL)
+
+
 def _cached(outputs: Mapping[str, object]) -> dict[str, Thing]:
     scanner = Scanner(AFTER_EACH_CELL)
     roots = scanner.scan(outputs)
@@ -71,8 +80,8 @@ def _cached(outputs: Mapping[str, object]) -> dict[str, Thing]:
     return roots
 
 
-def _add_graphs(scanner: Scanner, facts: Facts, drawing: Drawing | None) -> None:
-    walker = GraphWalker(scanner)
+def _add_graphs(scanner: Scanner, facts: Facts, drawing: Drawing | None) -> Trace | None:
+    walker, traced = GraphWalker(scanner), None
     first = [each for each in facts.asked.values() if isinstance(each, Tensor)]
     if drawing:
         drawn = (facts.asked[name] for name in drawing.roots if name in facts.asked)
@@ -81,7 +90,8 @@ def _add_graphs(scanner: Scanner, facts: Facts, drawing: Drawing | None) -> None
         root.graph = walker.graph_of(scanner.found[root.identity][0], measure=not drawing, note_saved=True)
     if drawing:
         wrt, focus = ([facts.asked[name] for name in names if name in facts.asked] for names in drawing[1:])
-        facts.trace = trace(walker, scanner, first, wrt or None, focus)
+        traced = trace(walker, scanner, first, wrt or None, focus)
     for value, fact in list(scanner.found.values()):
         if isinstance(fact, Tensor) and not fact.is_leaf and fact.graph is None:
             fact.graph = walker.graph_of(value)
+    return traced

@@ -44,10 +44,6 @@ def note_training() -> None:
     _noted.add(threading.current_thread())
 
 
-def note_step(optimizer: object) -> None:
-    note_training()
-
-
 def training() -> Training | None:
     """One that has been marked, or whose code can lead to torch."""
     # Without this frame, which would hold itself and so every caller's variables until the next collection.

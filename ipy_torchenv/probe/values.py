@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from ipy_torchenv.probe.classes import entries
 from ipy_torchenv.probe.objects import Scanner
 from ipy_torchenv.torch_private import TENSOR_BASE
 
-MOST_SUSPECTS = 500  # tensors that are searched for a NaN, once a parameter has one
+MOST_SUSPECTS = 500  # tensors that are searched for a NaN, once a parameter or a loss has one
 
+_BAD = ("nan", "inf")
+_COST_OF_A_READ = 20_000  # in elements
 _DEFERRED = ("meta", "lazy", "xla")  # reading these would run what is pending, and may draw anew
 
 
@@ -27,23 +29,35 @@ def add_to(scanner: Scanner) -> None:
         fact.is_inference = TENSOR_BASE.is_inference(value)
         if fact.trainable or fact.is_parameter:
             fact.flags = flags(tensors.instance_dict(value))
-            if not fact.is_busy:
-                fact.values = state_of(value)
-                fact.gradient = state_of(tensors.read(value, "grad")) if fact.has_grad else "none"
-    if any({"nan", "inf"} & {fact.values, fact.gradient} for fact in scanner.leaves):
-        for value, fact in [pair for pair in found if not pair[1].values and pair[1].name][:MOST_SUSPECTS]:
+    weights = [(value, fact) for value, fact in found if (fact.trainable or fact.is_parameter) and not fact.is_busy]
+    for value, fact in _affordable(weights, scanner.most_read):
+        fact.values = state_of(value)
+        fact.gradient = state_of(tensors.read(value, "grad")) if fact.has_grad else "none"
+    losses = [(value, fact) for value, fact in found if fact.name and not fact.is_leaf and fact.elements == 1]
+    for value, fact in losses[:MOST_SUSPECTS]:
+        fact.values = state_of(value)
+    if any(fact.values in _BAD or fact.gradient in _BAD for _, fact in (*weights, *losses)):
+        others = [(value, fact) for value, fact in found if fact.name and not fact.values]
+        for value, fact in _affordable(others[:MOST_SUSPECTS], scanner.most_read):
             fact.values = state_of(value)
+
+
+def _affordable(found: list[tuple[Any, Tensor]], elements: float) -> Iterator[tuple[Any, Tensor]]:
+    for value, fact in found:
+        if (cost := fact.elements + _COST_OF_A_READ) <= elements:
+            elements -= cost
+            yield value, fact
 
 
 def flags(attributes: dict[str, Any]) -> dict[str, bool]:
     return {name: value for name, value in entries(attributes) if type(value) is bool and type(name) is str}
 
 
-def can_read(tensor: torch.Tensor) -> bool:
+def can_read(tensor: torch.Tensor, *, integers: bool = False) -> bool:
     """A subclass's sum may run the user's code, or start a collective."""
     return (
         torch_private.is_plain_tensor(tensor)
-        and tensor.is_floating_point()
+        and (tensor.is_floating_point() or (integers and tensor.dtype is torch.int64))
         and (tensor.is_cpu or (tensor.device.type not in _DEFERRED and not _is_capturing(tensor)))
     )
 

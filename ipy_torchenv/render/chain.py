@@ -29,6 +29,8 @@ def html(chain: ChainData) -> str:
 def _verdict(chain: ChainData) -> str:
     if chain.broken:
         return f"`{chain.subject}` does not learn, or not all of it"
+    if chain.findings:
+        return f"Gradients and steps reach `{chain.subject}`, but something else is wrong"
     return f"Nothing was found that keeps `{chain.subject}` from learning"
 
 

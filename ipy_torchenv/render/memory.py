@@ -46,7 +46,8 @@ def after_running_out(memory: MemoryData) -> tuple[str, ...]:
     ]
     cached = _total([holder for holder in holders if holder.kind in _IPYTHONS])
     advice = f"`%torch_mem --free` gets back {size(cached)}" if cached else "`%torch_mem` shows all"
-    return (f"held on {device}: {', '.join(named)}; {advice}",)
+    counted = " (large containers were not counted whole)" if memory.skipped else ""
+    return (f"held on {device}{counted}: {', '.join(named)}; {advice}",)
 
 
 def _news(memory: MemoryData) -> Iterator[str]:

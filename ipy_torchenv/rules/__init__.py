@@ -1,46 +1,43 @@
-"""The rules: facts in, findings out. Each has a file with its check, its explanation and two examples."""
+"""The rules: facts in, findings out. Each has a file in its topic's folder, with its check and two examples."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from ipy_torchenv.rules import (
-    aliased_snapshot,
+from ipy_torchenv.rules.autograd import (
     backward_twice,
     checkpoint_frozen_input,
     custom_function_data,
-    default_device,
-    device_mismatch,
-    double_softmax,
-    dtype_mismatch,
     grad_mode_off,
     graph_cut,
-    graph_leak,
     inference_tensor,
     inplace_modification,
-    loss_broadcast,
     loss_rewrapped,
-    memory_held,
-    missing_super_init,
-    nan_gradient,
     non_differentiable_op,
     non_leaf_grad,
-    non_leaf_param,
-    param_not_in_optimizer,
-    pyro_stale_store,
     redundant_detach,
-    stale_optimizer,
+)
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+from ipy_torchenv.rules.devices import default_device, device_mismatch, dtype_mismatch
+from ipy_torchenv.rules.losses import double_softmax, loss_broadcast
+from ipy_torchenv.rules.memory import graph_leak, memory_held
+from ipy_torchenv.rules.models import (
+    aliased_snapshot,
+    missing_super_init,
+    non_leaf_param,
+    pyro_stale_store,
     train_eval_mode,
     unregistered_submodule,
     unregistered_tensor,
     wrong_freeze,
-    zero_grad,
 )
-from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+from ipy_torchenv.rules.training import nan_gradient, param_not_in_optimizer, stale_optimizer, zero_grad
 
 
 class Rule(Protocol):
+    """It may also have `NEEDS`, for evidence that can be missing."""
+
     SUMMARY: str
     EXPLANATION: str
     BAD: str

@@ -5,34 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from ipy_torchenv.core.facts import Frame, Module, Raised, Tensor, Thing
+from ipy_torchenv.core.failures import Failure
 from ipy_torchenv.core.flow import Kind
 from ipy_torchenv.core.wording import listing, quoted
-from ipy_torchenv.rules.common.error_texts import DEVICE_ERROR, DTYPE_ERROR, NO_PARAMETERS
 from ipy_torchenv.rules.common.evidence import Evidence
 
-_SHAPE_ERROR = (
-    r"shapes cannot be multiplied|must match the size|size mismatch|Sizes of tensors must match|batch_size \(\d+\)"
-    r"|is invalid for input of size|[Ee]xpected .*(\dD|dimension|size|channels|shape)|stack expects each tensor"
-    r"|[Tt]arget size|must be equal to input_size|should contain \d+ elements|multi-target not supported"
-    r"|Dimension out of range|inconsistent tensor size|too many indices|shape of the mask|doesn't match the broadcast"
-    r"|only for scalar outputs|cannot be converted to Scalar|normalized_shape"
-)
 _MOST_OPERANDS = 4
 
 
 def about(evidence: Evidence) -> Iterator[str]:
-    traits: dict[str, Callable[[Tensor], str]] = {
-        DEVICE_ERROR: lambda tensor: f"is on {tensor.device}",
-        DTYPE_ERROR: lambda tensor: f"is {tensor.dtype}",
-        _SHAPE_ERROR: lambda tensor: f"has shape {list(tensor.shape or ())}",
+    traits: dict[Failure, Callable[[Tensor], str]] = {
+        Failure.DEVICE: lambda tensor: f"is on {tensor.device}",
+        Failure.DTYPE: lambda tensor: f"is {tensor.dtype}",
+        Failure.SHAPE: lambda tensor: f"has shape {list(tensor.shape or ())}",
     }
-    for pattern, trait in traits.items():
-        if error := evidence.raised(pattern):
+    for kind, trait in traits.items():
+        if error := evidence.raised(kind):
             yield from _operands(error, trait)
             break
-    if evidence.raised(NO_PARAMETERS):
+    if evidence.raised(Failure.NO_PARAMETERS):
         yield from _empty_list(evidence)
-    if error := evidence.raised(r"DataLoader worker .*exited unexpectedly|Can't (pickle|get) |Broken pipe"):
+    if error := evidence.raised(Failure.WORKER_DIED):
         yield from _unpicklable(evidence, error)
 
 
@@ -71,7 +64,7 @@ def _tensors_in(frame: Frame) -> Iterator[tuple[str, Tensor]]:
 def _empty_list(evidence: Evidence) -> Iterator[str]:
     given = [each for value in evidence.failed_values for each in value.inputs]
     for value in given:
-        earlier = [use for use in evidence.flow.values if value in use.inputs and use not in evidence.failed_values]
+        earlier = [use for use in evidence.flow.users(value) if use not in evidence.failed_values]
         if value.op in ("parameters", "filter") and value.bindings and earlier:
             yield (
                 f"`{value.name}` is an iterator, and was used up at {earlier[0].site.location}; "

@@ -6,11 +6,13 @@ import logging
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing, bits_of
+from ipy_torchenv.core.facts import Facts, Module, Optimizer, Tensor, Thing
 from ipy_torchenv.core.findings import MOST_SUBJECTS, SEVERITIES, Finding, Reach, ReportData, TensorSummary
-from ipy_torchenv.core.wording import count, shortened
+from ipy_torchenv.core.flow import ancestry_of_all
+from ipy_torchenv.core.wording import count, listing, shortened
 from ipy_torchenv.rules import RULES, error_notes
-from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+from ipy_torchenv.rules.common import missing_evidence, searches
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, Need
 
 _LONGEST_ERROR = 160
 
@@ -20,6 +22,7 @@ def report(evidence: Evidence, ignored: Container[str]) -> ReportData:
     skipped = [*facts.skipped, *evidence.flow.skipped]
     claimed: set[object] = set()
     diagnoses = [(rule, found) for rule, found in _diagnoses(evidence, claimed, skipped) if rule not in ignored]
+    skipped += _for_lack_of_evidence(evidence, ignored, claimed)
     scope = scope_of(evidence) if facts.asked else None
     shown = [(rule, found) for rule, found in diagnoses if scope is None or not scope.isdisjoint(found.about)]
     if elsewhere := len(diagnoses) - len(shown):
@@ -49,15 +52,15 @@ def concerning(evidence: Evidence, tensors: Iterable[Tensor]) -> tuple[Finding, 
     """The findings that have one of these tensors, or a layer with one, as their cause or subject."""
     things = {each for tensor in tensors for each in tensor.lineage()}
     diagnoses = _diagnoses(evidence, set(), [])
-    return tuple(
-        _finding(rule, found) for rule, found in diagnoses if not things.isdisjoint([*found.about, *found.causes])
-    )
+    return tuple(_by_severity(pair for pair in diagnoses if not things.isdisjoint([*pair[1].about, *pair[1].causes])))
 
 
-def _diagnoses(evidence: Evidence, claimed: set[object], skipped: list[str]) -> Iterator[tuple[str, Diagnosis]]:
+def _diagnoses(evidence: Evidence, claimed: set[object], skipped: list[str]) -> list[tuple[str, Diagnosis]]:
+    """The same for every route: a check, a picture and `%why_grad` differ only in which of these they show."""
+    diagnoses = []
     for name, rule in RULES.items():
         try:
-            found = [each._replace(causes={*each.causes} - {None}) for each in rule.diagnose(evidence)]
+            found = [_settled(diagnosis) for diagnosis in rule.diagnose(evidence)]
         except Exception as error:  # one rule's bug must not cost the user the other findings
             logging.getLogger("ipy_torchenv").debug("%s failed", name, exc_info=True)
             skipped.append(f"the rule {name}, which failed with {type(error).__name__}: {error}")
@@ -65,9 +68,30 @@ def _diagnoses(evidence: Evidence, claimed: set[object], skipped: list[str]) -> 
         for diagnosis in found:
             # An error has one explanation, but several faulty objects may have a share in it.
             own = set(diagnosis.causes) - {evidence.facts.error}
-            if claimed.isdisjoint(own or diagnosis.causes):
+            if claimed.isdisjoint(own or diagnosis.causes) and not _has_outlived_its_objects(evidence, diagnosis):
                 claimed.update(diagnosis.causes)
-                yield name, diagnosis
+                diagnoses.append((name, diagnosis))
+    return diagnoses
+
+
+def _settled(diagnosis: Diagnosis) -> Diagnosis:
+    return diagnosis._replace(about={*diagnosis.about} - {None}, causes={*diagnosis.causes} - {None})
+
+
+def _has_outlived_its_objects(evidence: Evidence, diagnosis: Diagnosis) -> bool:
+    """Nothing that it is about exists, nor the function or any variable of the code that it points at."""
+    if diagnosis.about or evidence.facts.error in diagnosis.causes or diagnosis.location is None:
+        return False
+    statement = searches.outermost_statement_at(evidence, diagnosis.location)
+    variables = evidence.variables_in(statement) if statement else []
+    return bool(variables) and evidence.facts.names.isdisjoint(variables)
+
+
+def _for_lack_of_evidence(evidence: Evidence, ignored: Container[str], explained: set[object]) -> Iterator[str]:
+    for need in Need:
+        rules = [name for name, rule in RULES.items() if getattr(rule, "NEEDS", None) is need and name not in ignored]
+        if rules and (lack := missing_evidence.lack_of(need, evidence, explained)):
+            yield f"{listing(rules, len(rules))}: {lack}"
 
 
 def _by_severity(diagnoses: Iterable[tuple[str, Diagnosis]]) -> list[Finding]:
@@ -89,10 +113,9 @@ def scope_of(evidence: Evidence) -> set[Any]:
             scope.update(thing.parameters)
         elif isinstance(thing, Tensor) and thing.graph:
             scope.update(facts.leaves_in(thing.graph.reach))
-    for _, tensor in evidence.asked_tensors():
-        value = evidence.value_of(tensor)
-        used = [each.thing for each in value.ancestry() if each.thing] if value else []
-        scope.update(inner for thing in used for inner in thing.within())
+    values = (evidence.value_of(tensor) for _, tensor in evidence.asked_tensors())
+    used = {value.thing for value in ancestry_of_all(filter(None, values)) if value.thing}
+    scope.update(Thing.holding(used).within())
     return scope
 
 
@@ -106,9 +129,9 @@ def _summary(facts: Facts, name: str, tensor: Tensor) -> TensorSummary:
         )
     models = [model for model in facts.models if model.bits & graph.reach]
     leaves = facts.leaves_in(graph.reach)
-    in_models = bits_of(tensor for model in models for tensor in model.all_parameters)
+    in_models = {tensor for model in models for tensor in model.all_parameters}
     owners = [Reach(model.name, (model.bits & graph.reach).bit_count(), model.bits.bit_count()) for model in models]
-    owners += [Reach(leaf.name, 1, 1) for leaf in leaves if leaf.name and not leaf.bit & in_models]
+    owners += [Reach(leaf.name, 1, 1) for leaf in leaves if leaf.name and leaf not in in_models]
     backward: Any = (
         "freed" if graph.freed else "overwritten" if graph.overwritten else "unknown" if graph.hidden else "ready"
     )

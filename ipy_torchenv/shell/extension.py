@@ -27,12 +27,20 @@ def load(shell: Any, *, is_silent: bool = False) -> None:
     if isinstance(notebook.current, Session):
         notebook.current.testing.is_silent &= is_silent
         return
+    try:
+        _attach(shell, is_silent)
+    except BaseException:  # half loaded, it would pass for loaded
+        unload()
+        raise
+
+
+def _attach(shell: Any, is_silent: bool) -> None:
     session = notebook.current = Session(shell)
     session.testing.is_silent = is_silent
     session.observers.append(CopyNotice(session))
     for event, hook in session.hooks.items():
+        registry.on_unload(functools.partial(registry.remove, shell.events.callbacks[event], hook))
         shell.events.register(event, hook)
-        registry.on_unload(functools.partial(shell.events.unregister, event, hook))
     settings = TorchWatch(shell, session)
     assert settings.watch is not None
     session.observers.append(settings.watch)

@@ -44,5 +44,13 @@ def line_in_cell(frames: Iterable[tuple[FrameType, int]]) -> int | None:
     for frame, line in frames:
         if inside:
             return line
-        inside = frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename
+        inside = _runs_a_cell(frame)
     return None
+
+
+def is_within_a_cell(innermost: FrameType) -> bool:
+    return any(_runs_a_cell(frame) for frame, _ in traceback.walk_stack(innermost))
+
+
+def _runs_a_cell(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename

@@ -6,7 +6,6 @@ import functools
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
+from ipy_torchenv.api.notebook import Snapshot
 from ipy_torchenv.core.cells import CellRun, LastCheck
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.shell import history, refusals
@@ -52,7 +52,6 @@ class Session:
         self.last_check: LastCheck | None = None
         self.testing = Testing()
         self.observers: list[Observer] = []
-        self._stepped: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._loops: LoopVariables | None = None
         self._actor = "outside a cell"
         self._shell: Any = shell
@@ -91,12 +90,11 @@ class Session:
         return run.number, "a cell outside the history" if run.number is None else f"In [{run.number}]"
 
     def variables(self) -> Mapping[str, object]:
-        hidden = self._shell.user_ns_hidden
-        return {
-            name: value
-            for name, value in list(self._shell.user_ns.items())
-            if name not in hidden or hidden[name] is not value
-        }
+        variables = dict(self._shell.user_ns)
+        for name, value in list(self._shell.user_ns_hidden.items()):
+            if name in variables and variables[name] is value:
+                del variables[name]
+        return variables
 
     def finished_cells(self) -> Sequence[CellRun]:
         return self._cells
@@ -133,12 +131,9 @@ class Session:
         self._loops = self._loops or LoopVariables(self.to_python)
         return self._loops.after(self._cells, self.running_cell())
 
-    def note_step(self, optimizer: object) -> None:
-        key, stepped = id(optimizer), self._stepped
-        stepped[key] = weakref.ref(optimizer, lambda _: stepped.pop(key, None)), len(self._cells)
-
-    def stepped_optimizers(self) -> dict[int, int]:
-        return {key: run for key, (_, run) in list(self._stepped.items())}
+    def snapshot(self) -> Snapshot:
+        cells = [*self._cells, *filter(None, [self.running_cell()])]
+        return Snapshot(cells, self.to_python, self.last_error(), self.caches.outputs())
 
     def note_check(self, report: ReportData) -> None:
         self.last_check = LastCheck(report, self.now()[1], len(self._cells) + self.runs_a_cell())
@@ -181,10 +176,28 @@ class Session:
 
     @guarded
     def _before_cell(self, info: ExecutionInfo) -> None:
-        for observer in self._observers_here():
-            guarded(observer.before_cell)()
-        self._credit_changes()
-        self._open[-1].run = self._describe(info)
+        if not self._open or self._open[-1].run is not None:  # `_before_execution` was interrupted
+            self._open.append(_OpenCell())
+        if len(self._open) > 1 and not history.is_within_a_cell(sys._getframe(1)):
+            self._close_interrupted()
+        try:
+            for observer in self._observers_here():
+                guarded(observer.before_cell)()
+            self._credit_changes()
+        finally:
+            self._open[-1].run = self._describe(info)
+
+    def _close_interrupted(self) -> None:
+        """An interrupt in one of these hooks has left cells open. Every later one would count as nested in them."""
+        own = self._open.pop()
+        try:
+            while len(self._open) > 1:
+                self._open.pop().scopes.close()
+            last = self._shell.last_execution_result
+            run = self._open[0].run
+            self._finish(last if run and last and last.info and last.info.raw_cell == run.text else None)
+        finally:
+            self._open[:] = [own]
 
     @guarded
     def _after_execution(self) -> None:
@@ -198,6 +211,9 @@ class Session:
         info: Any = result and result.info
         if not self._open or (info and not info.raw_cell.strip()):  # a blank cell has no opening events
             return
+        self._finish(result)
+
+    def _finish(self, result: ExecutionResult | None) -> None:
         cell = self._open[-1]
         try:
             cell.scopes.close()

@@ -52,7 +52,7 @@ def after_cell(check: bool, ignored: list[str]) -> tuple[str, list[dict[str, Any
     from ipy_torchenv.render.report import finding_text
 
     error = _session().testing.usage_error if notebook.current else ""
-    findings = inspection.check_named({}, ignored, unasked=True).findings if check and notebook.current else ()
+    findings = inspection.check_after_cell(ignored).findings if check and notebook.current else ()
     return error and f"UsageError: {error}", [
         {"rule": each.rule, "severity": each.severity, "key": repr(each.key), "text": finding_text(each)}
         for each in findings

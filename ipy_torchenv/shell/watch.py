@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import threading
-import traceback
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -13,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from IPython.display import display
 
 from ipy_torchenv.api import records
-from ipy_torchenv.core.errors import message_of
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.core.watching import LEVELS, SPOKEN_RULES
 from ipy_torchenv.state import registry, torch_import
@@ -26,23 +21,17 @@ if TYPE_CHECKING:
 
 MOST_LOOKS = 4  # in one cell; Pyro has an optimizer for each parameter
 
-_MAIN_THREAD = threading.main_thread().ident
-_MAY_BE_TORCHS = re.compile(r"(?i)tensor|grad|backward|NoneType|module|worker|pickle|not callable")
-
 
 class Watch:
     def __init__(self, session: Session, settings: Any) -> None:
         self._session = session
         self._settings = settings  # has `level` and `muted`
-        self._hooks = ExitStack()
-        self._awaits_closures = False
         self._cell = ExitStack()
-        # None between cells.
-        self._stepped: dict[int, weakref.ref[Optimizer]] | None = {} if session.runs_a_cell() else None
+        self._looks_left = MOST_LOOKS if session.runs_a_cell() else 0
+        self._began_without_torch = not torch_import.is_imported()  # so the log can miss nothing of this cell
         self._looked_into: set[Hashable] = set()
         self._said: set[Hashable] = set()
         self._instead: Callable[[], object] | None = None
-        registry.on_unload(self._hooks.close)
         registry.on_unload(self._cell.close)
 
     def reaches(self, level: str) -> bool:
@@ -52,15 +41,14 @@ class Watch:
     @guarded
     def attach_to_torch(self) -> None:
         """Also after a change of level."""
-        self._hooks.close()
         if not self.reaches("record"):
             self._cell.close()
             records.release()
-        if self.reaches("on") and torch_import.is_imported():
-            from ipy_torchenv.state import step_hooks
-
-            step_hooks.listen(self._before_step, self._hooks)
-            self._awaits_closures = False
+        if not self.reaches("on"):
+            records.forget()
+        elif torch_import.is_imported():
+            records.keep_log(self._first_step, is_cell_whole=self._began_without_torch)
+        self._began_without_torch &= not torch_import.is_imported()
 
     def record_this_cell(self, then: Callable[[], object] | None = None) -> None:
         """`then` reports at its end, in place of all that would be said."""
@@ -70,14 +58,17 @@ class Watch:
     @contextmanager
     def silenced(self) -> Iterator[None]:
         """For a block that is checked at its end anyway."""
-        stepped, self._stepped = self._stepped, None
+        looks_left, self._looks_left = self._looks_left, 0
         try:
             yield
         finally:
-            self._stepped = stepped
+            self._looks_left = looks_left
 
     def before_cell(self) -> None:
-        self._stepped = {}
+        self._stop_recording()  # if an interrupt has kept the last cell from doing so
+        self._instead, self._looks_left = None, MOST_LOOKS
+        self._began_without_torch = not torch_import.is_imported()
+        records.begin_cell(len(self._session.finished_cells()) - 1)
         if self.reaches("record"):
             self.record_this_cell()
 
@@ -85,9 +76,9 @@ class Watch:
         pass
 
     def after_cell(self) -> None:
-        stepped, self._stepped = self._stepped or {}, None
-        report, self._instead = self._instead, None
-        self._cell.close()
+        report, self._instead, self._looks_left = self._instead, None, 0
+        self._stop_recording()
+        stepped = records.end_cell(len(self._session.finished_cells()) - 1)
         if not self.reaches("record"):
             records.release()
         if report:
@@ -97,49 +88,32 @@ class Watch:
         elif stepped and self.reaches("on"):
             from ipy_torchenv.probe import first_step
 
-            optimizers = filter(None, (each() for each in stepped.values()))
-            self._speak_of({("nan", id(each)) for each in optimizers if first_step.has_nan(each, has_stepped=True)})
+            self._speak_of({("nan", id(each)) for each in stepped if first_step.has_nan(each, has_stepped=True)})
 
-    def _before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if threading.get_ident() != _MAIN_THREAD:
-            from ipy_torchenv.probe import threads
+    def _stop_recording(self) -> None:
+        try:
+            self._cell.close()
+        finally:
+            records.stop_recording()
 
-            threads.note_step(optimizer)
-        elif has_closure and not self._awaits_closures:  # only now, since a second hook slows every step
-            from ipy_torchenv.state import step_hooks
-
-            self._awaits_closures = True
-            step_hooks.listen(self._after_closure, self._hooks, after=True)
-        elif self._stepped is not None and id(optimizer) not in self._stepped and not has_closure:
-            self._first_step(optimizer, self._stepped)
-
-    def _after_closure(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if has_closure and self._stepped is not None and id(optimizer) not in self._stepped:
-            self._first_step(optimizer, self._stepped)
-
-    def _first_step(self, optimizer: Optimizer, stepped: dict[int, weakref.ref[Optimizer]]) -> None:
-        from ipy_torchenv import torch_private
+    def _first_step(self, optimizer: Optimizer) -> None:
+        if not self._looks_left or self._instead:
+            return
         from ipy_torchenv.probe import first_step
 
-        if threading.get_ident() != _MAIN_THREAD or torch_private.is_inside_torch():
-            return
-        stepped[id(optimizer)] = weakref.ref(optimizer)
-        self._session.note_step(optimizer)
-        records.forget()  # unless this cell is being recorded too
-        if len(stepped) <= MOST_LOOKS and self._instead is None:
-            found = first_step.oddities(optimizer, list(self._session.variables().values()))
-            is_scaled = hasattr(optimizer, "found_inf")  # and so skips the gradients that have overflowed
-            if not is_scaled and first_step.has_nan(optimizer, has_stepped=False):
-                found.add(("nan", id(optimizer)))
-            self._speak_of(found)
+        self._looks_left -= 1
+        oddities = first_step.oddities(optimizer, list(self._session.variables().values()))
+        if first_step.has_nan(optimizer, has_stepped=False):
+            oddities.add(("nan", id(optimizer)))
+        self._speak_of(oddities, is_mid_step=True)
 
-    def _speak_of(self, oddities: set[Hashable]) -> None:
+    def _speak_of(self, oddities: set[Hashable], *, is_mid_step: bool = False) -> None:
         if oddities <= self._looked_into or self._session.testing.is_silent:
             return
         from ipy_torchenv.api import inspection
 
         self._looked_into |= oddities
-        findings = inspection.check_named({}, self._settings.muted, unasked=True).findings
+        findings = inspection.check_unasked(self._settings.muted, is_mid_step=is_mid_step).findings
         self._show(
             [each for each in findings if each.rule in SPOKEN_RULES and each.severity != "hint" and self._is_new(each)]
         )
@@ -152,11 +126,7 @@ class Watch:
     def _new_error(self) -> BaseException | None:
         error = self._session.last_error()
         is_new = error is not None and self._session.finished_cells()[-1].error_id == id(error)
-        if not (is_new and isinstance(error, Exception) and torch_import.is_imported()):
-            return None
-        modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
-        is_torchs = isinstance(error, RuntimeError | IndexError) or _MAY_BE_TORCHS.search(message_of(error))
-        return error if is_torchs or any(name.startswith("torch") for name in modules) else None
+        return error if is_new and isinstance(error, Exception) and torch_import.is_imported() else None
 
     def _explain(self, error: BaseException) -> None:
         from ipy_torchenv.api import inspection

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from ipy_torchenv.shell.session import Session
 
 _ANSWERS = {
-    "off": "nothing is said unless you ask",
+    "off": "nothing is said unless you ask, and training is not logged",
     "errors": "errors are explained",
-    "on": "errors are explained, and near-certain faults are told at an optimizer's first step",
+    "on": "errors are explained, training is logged, and near-certain faults are told at an optimizer's first step",
     "record": "as `on`, and every cell is recorded for `%check_graph`",
 }
 
@@ -62,7 +62,8 @@ class TorchWatch(Magics):
 
             off      nothing
             errors   a note under a traceback, in the names of your variables
-            on       also near-certain faults, once each, at an optimizer's first step
+            on       also a log of training for %check_graph and %why_grad, and
+                     near-certain faults, once each, at an optimizer's first step
             record   also record every cell, as %%check_graph does for one
 
         Example::

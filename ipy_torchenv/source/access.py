@@ -10,7 +10,7 @@ from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.facts import index_step
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.user_code import user_module_file
-from ipy_torchenv.source.machine import MOST_ITEMS, Machine, Scope
+from ipy_torchenv.source.machine import MOST_ITEMS, MOST_SAMPLED, Machine, Scope
 from ipy_torchenv.source.parsing import parse_file
 
 # For imports that ran where the replay cannot see them, as in a start-up file.
@@ -125,6 +125,7 @@ def bind(machine: Machine, name: str, node: Any, value: Value, *, by_loop: bool 
     variables = machine.scope.owner_of(name).variables
     previous = variables.get(name)
     machine.record(name, node, value, value.writes or (previous and previous.current), by_loop=by_loop)
+    machine.overwritten.append((variables, name, previous))
     variables[name] = value
 
 
@@ -150,7 +151,7 @@ def set_item(machine: Machine, target: ast.Subscript, node: Any, holder: Value, 
         items[key.payload] = value
     elif holder.kind is Kind.CONTAINER or holder.is_module or value.is_module:
         step = step_of(key)
-        unique = f"[?{len(holder.members)}]" if step == "[?]" else step
+        unique = f"[?{min(len(holder.members), MOST_SAMPLED)}]" if step == "[?]" else step
         set_member(machine, ast.unparse(target), node, holder, unique, value)
     else:
         write(machine, machine.make(Kind.OP, node, "setitem", [holder, value]), holder)

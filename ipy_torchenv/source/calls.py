@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ipy_torchenv.core import vocabulary
 from ipy_torchenv.core.flow import Append, GradOff, Kind, Value
 from ipy_torchenv.source import access
-from ipy_torchenv.source.machine import Function, Machine, Scope, Stopped
+from ipy_torchenv.source.machine import MOST_SAMPLED, Function, Machine, Scope, Stopped, sampled
 
 MOST_DEPTH = 16
 
@@ -203,6 +203,8 @@ def _stores(machine: Machine, receiver: Value, name: str, call: Call) -> bool:
     added = access.elements(machine, call.node, arguments[0]) if name == "extend" else arguments[-1:]
     receiver.items += added
     receiver.exact &= name == "append" and not machine.context.loops and not machine.context.conditional
+    if len(receiver.items) > MOST_SAMPLED and not receiver.is_module:
+        receiver.items, receiver.exact = sampled(receiver.items), False
     return True
 
 
@@ -241,7 +243,8 @@ def _follow(machine: Machine, function: Function, call: Call) -> Value:
     name = getattr(node, "name", "<lambda>")
     scope = Scope(function.scope.unit, _parameters(machine, function, call), function.scope)
     scope.method_of = (function.owner, function.receiver) if function.owner and function.receiver else None
-    changes: dict[str, Any] = {"function": name, "testing": False, "optional": False}
+    calls = (*machine.context.calls, machine.site(call.node))
+    changes: dict[str, Any] = {"function": name, "calls": calls, "testing": False, "optional": False}
     for decorator in function.decorators:
         if (enabled := grad_enabled_by(decorator)) is not None:
             changes["off"] = None if enabled else GradOff("decorator", name, decorator.site)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.source import access, calls, magics
-from ipy_torchenv.source.machine import Function, Machine, Scope
+from ipy_torchenv.source.machine import Function, Machine, Scope, sampled
 from ipy_torchenv.source.parsing import magic_call
 
 OPERATORS: dict[type, str] = {
@@ -21,6 +21,7 @@ OPERATORS: dict[type, str] = {
     ast.Pow: "pow",
     ast.USub: "neg",
 }
+_MOST_UNPACKED = 256
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
@@ -62,7 +63,7 @@ def evaluate(machine: Machine, node: ast.expr) -> Value:
                 return _one_of(machine, node, [body, orelse])
         case ast.List(parts) | ast.Tuple(parts) | ast.Set(parts):
             items, exact = _spread(machine, parts)
-            return machine.make(Kind.CONTAINER, node, items=items, exact=exact)
+            return machine.make(Kind.CONTAINER, node, items=items if exact else sampled(items), exact=exact)
         case ast.Dict():
             return _dictionary(machine, node)
         case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
@@ -150,7 +151,7 @@ def _spread(machine: Machine, nodes: Sequence[ast.expr]) -> tuple[list[Value], b
         value = evaluate(machine, node)
         if isinstance(node, ast.Starred):
             values += value.items or access.elements(machine, node, value) * (value.items is None)
-            exact &= value.items is not None and value.exact
+            exact &= value.items is not None and value.exact and len(values) <= _MOST_UNPACKED
         else:
             values.append(value)
     return values, exact
@@ -160,7 +161,9 @@ def _operator(machine: Machine, node: ast.expr, op: ast.AST, operands: list[Valu
     lists = [operand for operand in operands if operand.kind is Kind.CONTAINER and operand.items is not None]
     if lists and isinstance(op, ast.Add | ast.Mult):
         items = [item for operand in operands for item in operand.items or [operand] * isinstance(op, ast.Add)]
-        return machine.make(Kind.CONTAINER, node, items=[item for item in items if item not in lists], exact=False)
+        return machine.make(
+            Kind.CONTAINER, node, items=sampled([item for item in items if item not in lists]), exact=False
+        )
     return machine.make(Kind.OP, node, OPERATORS.get(type(op), "operator"), operands)
 
 

@@ -13,7 +13,9 @@ from ipy_torchenv.core.flow import Binding, Context, Flow, GradOff, Kind, Stop, 
 from ipy_torchenv.core.units import Site, Unit
 
 MOST_VALUES_PER_CELL = 20_000
+MOST_VALUES_PER_OP = 256  # lists that it opens: `history = [history, loss]` nests them without end
 MOST_ITEMS = 12  # of a list, that a loop is followed through
+MOST_SAMPLED = 32  # of a list that has grown, that stand for all
 
 
 @dataclass(eq=False)
@@ -62,6 +64,7 @@ class Machine:
         self.context = Context()
         self.imported: dict[str, dict[str, Value]] = {}
         self.open_calls: list[ast.AST] = []
+        self.overwritten: list[tuple[dict[str, Value], str, Value | None]] = []  # for a branch to put back
         self.thorough = True  # follow calls, and go round loops twice
         self.budget = MOST_VALUES_PER_CELL
         self.stop_lines: Sequence[Code] = ()  # where the cell ended, from the outside in
@@ -139,12 +142,19 @@ class Machine:
             self.may_stop = before
 
 
+def sampled(items: list[Value]) -> list[Value]:
+    """The first and the latest, each once. A list that every cell adds to must not slow each later one."""
+    distinct = list(dict.fromkeys(items))
+    half = MOST_SAMPLED // 2
+    return distinct if len(distinct) <= MOST_SAMPLED else [*distinct[:half], *distinct[-half:]]
+
+
 def _with_items(inputs: Iterable[Value]) -> tuple[Value, ...]:
     """A list counts with what it holds at this moment."""
     found = dict.fromkeys(inputs)
     queue = list(found)
     for value in queue:
-        if value.kind is Kind.CONTAINER:
+        if value.kind is Kind.CONTAINER and len(queue) < MOST_VALUES_PER_OP:
             fresh = [item.current for item in [*(value.items or []), *value.members.values()]]
             queue += [item for item in fresh if item not in found]
             found.update(dict.fromkeys(fresh))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from ipy_torchenv.core.units import Unit
+from ipy_torchenv.core.units import Unit, called_name
 from ipy_torchenv.core.vocabulary import words
 
 _LOOKING_MAGICS = words(
@@ -68,7 +68,7 @@ def _looks(statement: ast.stmt) -> bool:
         return True
     calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
     if isinstance(statement, ast.Assign):  # `report = %check_graph -o`
-        keeps_result = magic_call(statement.value) or any(_callee(call) in ("check", "params") for call in calls)
+        keeps_result = magic_call(statement.value) or any(called_name(call) in ("check", "params") for call in calls)
         return bool(keeps_result) and all(map(_call_looks, calls))
     return isinstance(statement, ast.Expr | ast.Assert) and all(map(_call_looks, calls))
 
@@ -78,11 +78,7 @@ def _call_looks(call: ast.Call) -> bool:
         return (magic[0] in _LOOKING_MAGICS and magic[2] is None) or (
             magic[0] in ("torch_env", "torch_device") and not magic[1].strip()
         )
-    return _callee(call) in _LOOKING_CALLS
-
-
-def _callee(call: ast.Call) -> str:
-    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+    return called_name(call) in _LOOKING_CALLS
 
 
 def _parse(python: str) -> ast.Module:

@@ -11,12 +11,13 @@ from ipy_torchenv.core.facts import Code
 from ipy_torchenv.core.flow import Flow, GradOff, Kind, Stop
 from ipy_torchenv.core.units import Unit
 from ipy_torchenv.core.wording import listing
-from ipy_torchenv.source import calls, expressions
+from ipy_torchenv.source import calls, expressions, selection
 from ipy_torchenv.source.machine import MOST_VALUES_PER_CELL, Machine, Scope, Stopped
 from ipy_torchenv.source.parsing import only_looks, parse_cell, parse_file
 from ipy_torchenv.source.statements import run_block
 
 THOROUGH_CELLS = 100  # the latest; in earlier ones only definitions, constructors and assignments are followed
+MOST_VALUES_UNASKED = 5_000  # beyond these, calls are not followed
 THOROUGH_RERUNS = 2  # likewise, of a cell that was run again and again
 
 
@@ -38,30 +39,49 @@ def replay_cells(
     trail: Sequence[Code] = (),
     *,
     thorough: bool = True,
+    unasked: bool = False,
 ) -> Flow:
     machine = Machine(to_python, run_block)
-    cut_short, runs_left = [], Counter(run.text for run in cells)
-    for index, run in enumerate(cells):
+    flow = machine.flow
+    flow.first_run, earlier = selection.select(cells) if unasked else selection.Selection(0)
+    flow.last_run = max(len(cells) - 1, 0)
+    chosen = [*sorted(earlier), *range(flow.first_run, len(cells))]
+    first_thorough = max(flow.first_run, len(cells) - THOROUGH_CELLS) if thorough else len(cells)
+    cut_short, runs_left = [], Counter(cells[index].text for index in chosen)
+    for index in chosen:
+        run = cells[index]
         unit = parse_cell(run.text, to_python, run.number)
         if unit is None or run.stopped_at == 0:
             continue
         machine.context = machine.context._replace(run=index)
         runs_left[run.text] -= 1
-        machine.thorough = thorough and index >= len(cells) - THOROUGH_CELLS and runs_left[run.text] < THOROUGH_RERUNS
+        machine.thorough = index >= first_thorough and runs_left[run.text] < THOROUGH_RERUNS
+        machine.budget = _share_of_values(flow, len(cells) - index) if unasked else MOST_VALUES_PER_CELL
         if run.grad_enabled is not None and run.grad_enabled != (machine.context.off is None):
             machine.switch_grad(None if run.grad_enabled else GradOff("switch", "", None))
-        ends = [Code("", unit.python, run.stopped_at)] if run.stopped_at else []
         if run is failed:
-            is_traced = any(code.function == "<module>" and unit.holds(code) for code in trail)
-            ends = [*trail] if is_traced else [*ends, *trail]
-        stop = _run_unit(machine, unit, ends)
-        if run is failed:
-            machine.flow.failure = stop
+            flow.failure, flow.failed_run = _run_unit(machine, unit, _where_it_failed(run, unit, trail)), index
+        else:
+            _run_unit(machine, unit, _where_it_stopped(run, unit))
         if machine.budget <= 0:
             cut_short.append("a cell" if run.number is None else f"In [{run.number}]")
     if cut_short:
-        machine.flow.skipped.append(f"part of the source of {listing(cut_short)}, which is too long or deep to follow")
-    return machine.flow
+        flow.skipped.append(f"part of the source of {listing(cut_short)}, which is too long or deep to follow")
+    return flow
+
+
+def _share_of_values(flow: Flow, cells_to_go: int) -> int:
+    """Half is kept for the last cell, which is the one in question."""
+    return MOST_VALUES_UNASKED // 2 - (len(flow.values) if cells_to_go > 1 else 0)
+
+
+def _where_it_stopped(run: CellRun, unit: Unit) -> list[Code]:
+    return [Code("", unit.python, run.stopped_at)] if run.stopped_at else []
+
+
+def _where_it_failed(run: CellRun, unit: Unit, trail: Sequence[Code]) -> list[Code]:
+    is_traced = any(code.function == "<module>" and unit.holds(code) for code in trail)
+    return [*trail] if is_traced else [*_where_it_stopped(run, unit), *trail]
 
 
 def replay_script(caller: Code) -> Flow:
@@ -89,8 +109,8 @@ def replay_script(caller: Code) -> Flow:
 def _run_unit(machine: Machine, unit: Unit, stop_lines: Sequence[Code]) -> Stop | None:
     machine.flow.units.append(unit)
     machine.scope = Scope(unit, machine.flow.variables)
-    machine.budget, machine.stop_lines, machine.may_stop = MOST_VALUES_PER_CELL, stop_lines, bool(stop_lines)
-    machine.passed_stop, before = None, machine.context.off
+    machine.stop_lines, machine.may_stop = stop_lines, bool(stop_lines)
+    machine.passed_stop, machine.overwritten, before = None, [], machine.context.off
     try:
         if unit.tree.body and "__name__" not in machine.flow.variables:
             machine.flow.variables["__name__"] = machine.make(Kind.CONSTANT, unit.tree.body[0], payload="__main__")

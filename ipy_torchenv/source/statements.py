@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from ipy_torchenv.core.flow import GradOff, Kind, Stop, Value
 from ipy_torchenv.source import access, calls
 from ipy_torchenv.source.expressions import OPERATORS, assign, evaluate, function, truth
-from ipy_torchenv.source.machine import Machine, Scope, Stopped
+from ipy_torchenv.source.machine import Machine, Scope, Stopped, sampled
 
 MOST_LOOPS_DOUBLED = 2  # the innermost of a nest; more would multiply the work and show nothing new
 
@@ -48,7 +48,7 @@ def _computed(machine: Machine, node: ast.stmt) -> Value | None:
         case ast.AugAssign(target, op, operand):
             before, change = evaluate(machine, target), evaluate(machine, operand)
             if before.kind is Kind.CONTAINER and before.items is not None:
-                before.items, before.exact = before.items + access.elements(machine, node, change), False
+                before.items, before.exact = sampled(before.items + access.elements(machine, node, change)), False
                 return before
             result = machine.make(Kind.OP, node, OPERATORS.get(type(op), "operator"), [before, change])
             return access.write(machine, result, before)
@@ -132,20 +132,24 @@ def _compound(machine: Machine, node: ast.stmt) -> bool:
 
 
 def _branches(machine: Machine, node: ast.stmt, branches: Sequence[list[ast.stmt]]) -> bool:
-    variables = machine.scope.variables
-    before, off = dict(variables), machine.context.off
+    variables, off = machine.scope.variables, machine.context.off
     outcomes, modes = [], []
     for branch in branches:
+        first_change = len(machine.overwritten)
         with machine.within(conditional=True):
-            if run_block(machine, branch):
-                outcomes.append(dict(variables))
-                modes.append(machine.context.off)
-        variables.update(before)
+            goes_on = run_block(machine, branch)
+        changes = reversed(machine.overwritten[first_change:])
+        before = {name: previous for table, name, previous in changes if table is variables}
+        if goes_on:
+            outcomes.append({name: variables[name] for name in before if name in variables})
+            modes.append(machine.context.off)
+        variables.update({name: previous for name, previous in before.items() if previous})
         machine.switch_grad(off)
     if modes:
         machine.switch_grad(modes[0] if all(modes) else None)
     for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
-        variables[name] = machine.either(node, [outcome[name] for outcome in outcomes if name in outcome])
+        options = [outcome.get(name) or variables.get(name) for outcome in outcomes]
+        variables[name] = machine.either(node, [option for option in options if option])
     return bool(outcomes)
 
 

@@ -12,7 +12,7 @@ from ipy_torchenv import torch_private
 from ipy_torchenv.core.device_names import preferences
 from ipy_torchenv.core.errors import TorchEnvError, unknown
 from ipy_torchenv.core.keys import KEYS
-from ipy_torchenv.core.wording import count
+from ipy_torchenv.core.wording import count, shortened
 
 OVERRIDE = "IPY_TORCHENV_DEVICE"
 
@@ -62,6 +62,8 @@ def _first_usable(wanted: list[str]) -> str:
 
 
 def _split(name: str) -> tuple[str, int | None]:
+    if re.search(r"[0-9]{10}", name):
+        raise TorchEnvError(f"no device has an index as high as that of `{shortened(name, 30)}`")
     if re.fullmatch(r"[0-9]+", name):
         return "gpu", int(name)
     kind, colon, index = name.partition(":")

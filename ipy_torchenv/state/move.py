@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.errors import TorchEnvError
+from ipy_torchenv.core.failures import Failure, says
 from ipy_torchenv.core.moves import Moved, MoveData, Stayed
-from ipy_torchenv.core.vocabulary import OUT_OF_MEMORY
 from ipy_torchenv.core.wording import size
 from ipy_torchenv.probe import tensors
 from ipy_torchenv.probe.movable import Item, Plan
@@ -33,7 +33,7 @@ def carry_out(plan: Plan, namespaces: Iterable[object], until: ExitStack) -> Mov
         with torch_private.no_torch_function():
             return _Move(plan).run(namespaces, until)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not OUT_OF_MEMORY.search(str(error)):
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not says(error, Failure.OUT_OF_MEMORY):
             raise
     free.release_cache()  # here, where the error and the copies in its frames are gone
     with torch_private.no_torch_function():

@@ -1,4 +1,4 @@
-"""Feeds a `Log` through a torch function mode, which is on only for as long as the log wants ops."""
+"""Feeds an `OpLog` through a torch function mode, which is on only for as long as the log wants ops."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -18,36 +18,39 @@ from torch.overrides import TorchFunctionMode
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.core.user_code import is_user_file
-from ipy_torchenv.record.log import Log
-from ipy_torchenv.state import registry, step_hooks
+from ipy_torchenv.record.ops import OpLog
+from ipy_torchenv.state import events, registry
 from ipy_torchenv.state.arguments import tensors_in
 
 _ATTRIBUTES = {getattr(torch.Tensor, name).__get__: f".{name}" for name in ("data", "T", "mT")}
 _RESULTS = (torch.Tensor, tuple, list, float)
-_SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+_SET_REQUIRES_GRAD = torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, log: Log) -> None:
+    def __init__(self, ops: OpLog) -> None:
         super().__init__()
-        self._log = log
-        self._thread = threading.get_ident()
+        self._ops = ops
+        self._thread: int | None = threading.get_ident()
         self._installed = ExitStack()
+        self._listening = self._installed.enter_context(ExitStack())
 
     def start(self) -> None:
-        self._log.begin_cell()
-        step_hooks.listen(self._before_step, self._installed)
-        step_hooks.listen(self._after_step, self._installed, after=True)
+        self._ops.begin()
+        events.listen("backward", self._before_backward, self._listening)
+        events.listen("step", self._before_step, self._listening)
         registry.patch(torch.overrides, "has_torch_function", self._unseen_by, self._installed)
         self._installed.callback(
             torch_private.script_as(torch.overrides.has_torch_function, "aten::has_torch_function")
         )
-        self._installed.callback(self._leave)
         self._join()
 
     def stop(self) -> None:
+        """May be called again, after an interrupt."""
+        self._thread = None  # silences any listener that an interrupt leaves behind
+        self._leave()
         self._installed.close()
-        self._log.end_cell()
+        self._ops.end()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
@@ -56,43 +59,56 @@ class Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__" and func not in _ATTRIBUTES:
             return func(*args)
-        if name in ("backward", "grad"):  # before it runs, since it may raise
-            self._note(func, name, args, kwargs or {}, None)
-            return func(*args, **kwargs or {})
         result = func(*args, **kwargs or {})
-        if isinstance(result, _RESULTS) or name in ("numpy", "item") or name[-1:] == "_":
-            self._note(func, _ATTRIBUTES[func] if name == "__get__" else name, args, kwargs or {}, result)
+        if name == "__set__":
+            if func == _SET_REQUIRES_GRAD:
+                self._note("requires_grad_", args[:1], {}, args[0])
+        elif name != "grad" and (isinstance(result, _RESULTS) or name in ("numpy", "item") or name[-1:] == "_"):
+            self._note(_ATTRIBUTES[func] if name == "__get__" else name, args, kwargs or {}, result)
         return result
 
     @guarded
-    def _note(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        log = self._log
-        if not log.wants_ops:
+    def _note(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if not self._ops.wants_ops:
             if sys.getprofile() is None:
                 sys.setprofile(self._leave_when_safe)
-        elif name == "__set__":
-            if func == _SET_GRAD:
-                log.gradient_set(args[0], args[1] is None)
         elif not (torch_private.is_inside_torch() or torch.compiler.is_compiling()):
-            # Nested tensors have no shape and some views no history; such an op goes unrecorded.
+            # Some views have no history; such an op goes unrecorded.
             with torch_private.no_torch_function(), contextlib.suppress(RuntimeError):
-                if name not in ("backward", "grad"):
-                    log.op(name, tensors_in((*args, *kwargs.values())), kwargs, result)
-                elif losses := tensors_in(args[:1]):
-                    log.backward_begins(losses, accumulates=name == "backward")
+                self._ops.op(name, tensors_in((*args, *kwargs.values())), kwargs, result)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
-        if threading.get_ident() == self._thread and not torch_private.is_inside_torch():
-            if self._log.wants_ops and not has_closure:
-                self._leave()  # the update itself shows nothing, and makes most of the calls
-            self._log.step_begins(optimizer, has_closure=has_closure)
+    @property
+    def _is_following(self) -> bool:
+        return self._ops.wants_ops and threading.get_ident() == self._thread and not torch_private.is_inside_torch()
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
-        if threading.get_ident() == self._thread and not torch_private.is_inside_torch():
-            wanted = self._log.wants_ops
-            self._log.step_ends(optimizer, has_closure=has_closure)
-            if wanted:
-                self._join() if self._log.wants_ops else self._leave()
+    def _before_backward(self, losses: Sequence[Any], accumulates: bool, retains_graph: bool) -> None:
+        if losses and self._is_following:
+            with torch_private.no_torch_function(), contextlib.suppress(RuntimeError):
+                self._ops.backward(losses, accumulates=accumulates)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> Callable[[], None] | None:
+        if not self._is_following:
+            return None
+        if has_closure:
+            return functools.partial(self._after_closure, optimizer)
+        self._leave()  # the update itself shows nothing, and makes most of the calls
+        self._count(optimizer)
+        return self._after_step
+
+    def _after_closure(self, optimizer: torch.optim.Optimizer) -> None:
+        self._count(optimizer)
+        self._after_step()
+
+    def _count(self, optimizer: torch.optim.Optimizer) -> None:
+        with torch_private.no_torch_function():
+            self._ops.step(optimizer)
+
+    def _after_step(self) -> None:
+        if self._ops.wants_ops:
+            self._join()
+        else:
+            self._leave()
+            self._listening.close()  # the log alone has a quicker way
 
     def _join(self) -> None:
         """Below every mode but the default device, so that no `with` block takes it off in place of its own."""

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ipy_torchenv import torch_private
-
-_LACKS = re.compile(
-    r"not (currently |yet )?(implemented|supported) (for|on) |Could not run '|only (implemented|supported) (for|on) CPU"
-    r"|doesn't support (float64|complex)|MPS (device )?does not support|no implementation for the backend"
-    r"|not a lazy tensor"  # said of a CPU tensor that an op has made for itself
-)
+from ipy_torchenv.core.failures import Failure, says
 
 
 def is_lacking(error: Exception) -> bool:
     """Whether the device has no such op, dtype or layout."""
-    return isinstance(error, NotImplementedError) or _LACKS.search(str(error)) is not None
+    return isinstance(error, NotImplementedError) or says(error, Failure.DEVICE_LACKS)
 
 
 def sharing_memory(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -105,7 +105,7 @@ class _Drawer:
         if not (is_named or any(not isinstance(leaf.parent, Module) for leaf in part.leaves)):
             return ()
         groups: dict[object, list[Tensor]] = {}
-        for leaf in sorted(part.leaves, key=lambda leaf: (leaf not in asked, leaf.bit)):
+        for leaf in sorted(part.leaves, key=lambda leaf: (leaf not in asked, leaf.place)):
             groups.setdefault((parts.pattern(leaf.name), leaf.shape, leaf.device), []).append(leaf)
         found = [Leaf(_name(group), group[0].shape, group[0].device) for group in groups.values()]
         rest = sum(map(len, list(groups.values())[_MOST_NAMES + 1 :]))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import ast
 import builtins
-import re
+import enum
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple, TypeVar, cast
 
-from ipy_torchenv.core.facts import Code, Facts, Optimizer, Raised, Tensor, Thing, bits_of, union
+from ipy_torchenv.core import syntax
+from ipy_torchenv.core.events import Backward, Event, Forward, History, Step
+from ipy_torchenv.core.facts import Code, Facts, Optimizer, Raised, Tensor, Thing, places_in, union
+from ipy_torchenv.core.failures import Failure
 from ipy_torchenv.core.findings import Location, Severity
-from ipy_torchenv.core.flow import Binding, Flow, Kind, Value
-from ipy_torchenv.core.recording import Recording
-from ipy_torchenv.core.units import Unit
-from ipy_torchenv.core.walking import breadth_first
+from ipy_torchenv.core.flow import Binding, Flow, Kind, Value, ancestry_of_all
+from ipy_torchenv.core.units import Site, Unit
 from ipy_torchenv.rules.common.whole_layers import whole_layers
 
 Found = TypeVar("Found")
@@ -33,38 +34,42 @@ class Diagnosis(NamedTuple):
     causes: Iterable[object] = ()  # no later rule reports these again; the error is one, if this explains it
 
 
-class Backward(NamedTuple):
-    call: Value
-    loss: Value
+class Need(enum.Enum):
+    """Evidence that may be missing. A rule names what it needs as `NEEDS`, and a report then says what was skipped."""
 
-    @property
-    def retains_graph(self) -> bool:
-        return bool(self.call.keyword("retain_graph") or self.call.keyword("create_graph"))
-
-
-class Step(NamedTuple):
-    call: Value
-    optimizer: Value
+    TRAINING = enum.auto()  # the backward passes and steps
+    FORWARD_OPS = enum.auto()  # the ops that led to a loss
 
 
 class Training(NamedTuple):
-    optimizer: Optimizer | None  # None if it no longer exists
+    step: Step  # the last
     made: Value
-    bits: int
     backwards: list[Backward]  # those that fed the last cell in which it stepped
 
     @property
-    def name(self) -> str:
+    def optimizer(self) -> Optimizer | None:
+        return self.step.optimizer
+
+    @property
+    def bits(self) -> int:
+        return self.optimizer.bits if self.optimizer else self.step.bits
+
+    @property
+    def subject(self) -> str:
+        """Empty if the user has no name for it, as for one that a library has made and keeps to itself."""
         name = self.optimizer.name if self.optimizer else self.made.name
-        return f"`{name}`" if name else "the optimizer"
+        return "" if "._" in name else name
+
+    @property
+    def name(self) -> str:
+        return f"`{self.subject}`" if self.subject else "the optimizer"
 
 
 @dataclass(eq=False)
 class Evidence:
     facts: Facts
     flow: Flow
-    recording: Recording = field(default_factory=Recording)
-    seen_to_step: dict[int, int] = field(default_factory=dict)  # by an optimizer's id, the last run in which it did
+    history: History
     _searched: dict[object, object] = field(default_factory=dict)
 
     def once(self, search: Callable[[Evidence], Found]) -> Found:
@@ -73,10 +78,12 @@ class Evidence:
             self._searched[search] = search(self)
         return cast(Found, self._searched[search])
 
-    def raised(self, pattern: str) -> Raised | None:
-        """The last error, if its message matches."""
+    # The last error
+
+    def raised(self, *kinds: Failure) -> Raised | None:
+        """The last error, if it is of one of these kinds."""
         error = self.facts.error
-        return error if error and re.search(pattern, error.message) else None
+        return error if error and error.is_any(*kinds) else None
 
     @cached_property
     def error_location(self) -> Location | None:
@@ -89,64 +96,148 @@ class Evidence:
         return self.flow.failure.values if self.flow.failure else []
 
     @cached_property
+    def failed_backward(self) -> Backward | None:
+        return next((backward for backward in reversed(self.backwards) if backward.has_failed), None)
+
+    # Training
+
+    def events(self, kind: str) -> list[Event]:
+        return [event for event in self.history.events if event.kind == kind]
+
+    @cached_property
+    def forwards(self) -> list[Forward]:
+        return [event for event in self.history.events if isinstance(event, Forward)]
+
+    @cached_property
     def backwards(self) -> list[Backward]:
-        """Each call of `backward` or `torch.autograd.grad`."""
-        calls = [call for call in self.flow.ops("backward", "grad") if call.op == "backward" or "autograd" in call.path]
-        return [Backward(call, _loss_of(call)) for call in calls if call.inputs]
+        return [event for event in self.history.events if isinstance(event, Backward)]
 
     @cached_property
     def current_backwards(self) -> list[Backward]:
-        """Those that no later cell has made obsolete by training the same parameters or rebuilding the model."""
-        live = ~(-1 << len(self.facts.leaves))
-        found: list[Backward] = []
+        """Latest first: those that no later cell has made obsolete by training the same parameters, or their model."""
+        current: list[Backward] = []
         trained_later = 0
-        for _, together in groupby(reversed(self.backwards), lambda each: each.call.context.run):
-            backwards = list(together)
-            reach = union(value.reach | value.dropped for each in backwards for value in each.loss.ancestry()) & live
+        for _, in_cell in groupby(reversed(self.backwards), lambda backward: backward.run):
+            backwards = list(in_cell)
+            used = union(backward.loss.behind for backward in backwards) & self.facts.live
             is_last = backwards[0] is self.backwards[-1]
-            if not reach & trained_later and (reach or is_last):
-                found += [each for each in backwards if not self._was_rebuilt(each.loss)]
-            trained_later |= reach
-        return found
+            if not used & trained_later and (used or is_last):
+                current += [backward for backward in backwards if not backward.is_obsolete]
+            trained_later |= used
+        return current
+
+    @cached_property
+    def trained_on(self) -> set[Value]:
+        """All that a backward passes through, also one that is still to run."""
+        return set(ancestry_of_all(self.history.losses, lambda value: bool(value.reach)))
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Each step of what is, or may have been, an optimizer."""
+        return [event for event in self.history.events if isinstance(event, Step) and not event.by_hand]
+
+    @cached_property
+    def updates(self) -> list[Step]:
+        """What surely changes weights: the steps of optimizers, and the updates that are written by hand."""
+        steps = (event for event in self.history.events if isinstance(event, Step))
+        return [step for step in steps if step.by_hand or step.by.thing or step.by.path.startswith("torch.optim.")]
+
+    @cached_property
+    def trainings(self) -> list[Training]:
+        """The last training by each optimizer, also by one that was local to a function and is gone."""
+        steps: dict[object, list[Step]] = {}
+        for step in self.updates:
+            if not step.by_hand:
+                steps.setdefault(step.key, []).append(step)
+        return [self._training(own) for own in steps.values()]
+
+    def training_by(self, optimizer: Optimizer) -> Training | None:
+        return self._trainings_by_optimizer.get(optimizer)
+
+    def backwards_since(self, order: float) -> list[Backward]:
+        return self.backwards[bisect_left(self.backwards, order, key=lambda backward: backward.order) :]
+
+    def is_optimised(self, leaf: Tensor) -> bool:
+        return leaf.place in self._optimised
+
+    def got_gradient(self, leaf: Tensor) -> bool:
+        """Also if it has been cleared since."""
+        return leaf.has_grad or leaf.place in self._surely_reached
+
+    @cached_property
+    def differentiated_for(self) -> set[Value]:
+        """The values whose gradient the user fetches by hand, through `.grad` or `torch.autograd.grad`."""
+        read = {value.inputs[0] for value in self.flow.values if value.kind is Kind.PART and value.op == ".grad"}
+        return read | {given for each in self.backwards if not each.accumulates for given in each.call.inputs}
+
+    # Objects and their source
 
     def is_current(self, value: Value) -> bool:
         """False once a later cell has assigned again to all that its cell did, as running a mended cell does."""
         return not {value.context.run, self._run_of.get(value.site.unit, -1)} & self._superseded_runs
 
-    def locate(self, code: Code | None) -> Location | None:
-        return code and self.flow.locate(code)
+    def was_deleted(self, value: Value) -> bool:
+        """Whether the notebook had a variable for it, and has none by that name any more."""
+        names = [each.name for each in value.bindings if not (each.context.function or each.holder)]
+        return bool(names) and value.thing is None and self.facts.names.isdisjoint(names)
+
+    def variables_in(self, site: Site) -> list[str]:
+        """Those that it assigns, then those that it reads."""
+        return [name for name in syntax.names_in(site) if name not in self._not_data]
 
     def names_at(self, code: Code | None) -> list[str]:
-        """The variables on a recorded line: those that it assigns, then those that it reads."""
+        """The variables on a line that has run."""
         unit = code and self.flow.unit_of(code)
-        statements = [node for node in ast.walk(unit.tree) if isinstance(node, ast.stmt)] if unit else []
-        on_line = [
-            node
-            for node in statements
-            if code and node.lineno <= code.line <= (node.end_lineno or 0) and not hasattr(node, "body")
-        ]
-        found = [node for each in on_line[:1] for node in ast.walk(each) if isinstance(node, ast.Name)]
-        found.sort(key=lambda node: not isinstance(node.ctx, ast.Store))
-        not_data = {name for name, value in self.flow.variables.items() if value.kind is Kind.PATH} | {"self"}
-        return [
-            name for name in dict.fromkeys(node.id for node in found) if name not in not_data | vars(builtins).keys()
-        ]
+        node = code and unit and unit.node_at(code)
+        return self.variables_in(syntax.statement_of(Site(unit, node))) if unit and node else []
 
-    def recorded_bits(self, identities: Iterable[int]) -> int:
-        wanted = set(identities)
-        return bits_of(leaf for leaf in self.facts.leaves if leaf.identity in wanted)
+    def value_of(self, thing: Thing) -> Value | None:
+        values = self._values_by_thing.get(thing, [])
+        return next((value for value in values if value.bindings), values[0] if values else None)
 
-    def _was_rebuilt(self, loss: Value) -> bool:
-        """Whether a model behind it was a global variable that has since been given to another."""
-        used = {value for value in loss.ancestry() if value.is_module and not value.thing}
-        held = [each for each in self.flow.bindings if each.value.is_module and not each.context.function]
-        return any(
-            not used.isdisjoint(
-                breadth_first(binding.value, lambda each: [*(each.items or []), *each.members.values()])
-            )
-            for binding in held
-            if (now := self.flow.variables.get(binding.name)) and now.context.run > loss.context.run
-        )
+    def assignment(self, holder: Thing, step: str) -> Binding | None:
+        """Where an attribute of a live object was last set."""
+        return self._assignments.get((holder, step))
+
+    def owners(self, bits: int) -> list[Thing]:
+        """The fewest named things that cover these leaves: whole layers rather than each of their tensors."""
+        leaves = self.facts.leaves_in(bits)
+        among = set(leaves)
+        return [thing for thing in whole_layers(leaves, lambda each: each.place < 0 or each in among) if thing.name]
+
+    def optimizers_of(self, bits: int) -> list[Optimizer]:
+        return [optimizer for optimizer in self.facts.of(Optimizer) if optimizer.bits & bits]
+
+    def asked_tensors(self) -> list[tuple[str, Tensor]]:
+        return [(name, thing) for name, thing in self.facts.asked.items() if isinstance(thing, Tensor)]
+
+    def _training(self, steps: list[Step]) -> Training:
+        last = steps[-1]
+        start = max((step.order for step in steps if step.run < last.run), default=0.0)
+        if not last.optimizer:
+            start = max(start, last.by.order)
+        first = bisect_right(self.backwards, start, key=lambda backward: backward.order)
+        end = bisect_left(self.backwards, last.order, key=lambda backward: backward.order)
+        in_cell = max(first, bisect_left(self.backwards, last.run, key=lambda backward: backward.run))
+        backwards = self.backwards[in_cell:end] or self.backwards[max(first, end - 1) : end]
+        return Training(last, (last.optimizer and self.value_of(last.optimizer)) or last.by, backwards)
+
+    @cached_property
+    def _trainings_by_optimizer(self) -> dict[Optimizer | None, Training]:
+        return {training.optimizer: training for training in self.trainings}
+
+    @cached_property
+    def _optimised(self) -> set[int]:
+        return set(places_in(self.history.optimised))
+
+    @cached_property
+    def _surely_reached(self) -> set[int]:
+        return set(places_in(union(backward.surely_reached for backward in self.current_backwards)))
+
+    @cached_property
+    def _not_data(self) -> set[str]:
+        imported = {name for name, value in self.flow.variables.items() if value.kind is Kind.PATH}
+        return {*imported, "self", "_", *vars(builtins)}
 
     @cached_property
     def _run_of(self) -> dict[Unit, int]:
@@ -161,80 +252,14 @@ class Evidence:
             if not binding.context.function and not binding.holder:
                 assigned.setdefault(binding.context.run, set()).add(binding.name)
         runs_of: dict[str, set[int]] = {}  # among the later ones
-        found = set()
+        superseded = set()
         for run, own in reversed(assigned.items()):
             later = [runs_of.setdefault(name, set()) for name in own]
-            if any(all(each in runs for runs in later) for each in min(later, key=len)):
-                found.add(run)
+            if any(all(other in runs for runs in later) for other in min(later, key=len)):
+                superseded.add(run)
             for runs in later:
                 runs.add(run)
-        return found
-
-    @cached_property
-    def failed_backward(self) -> Backward | None:
-        return next((each for each in reversed(self.backwards) if each.call in self.failed_values), None)
-
-    @cached_property
-    def steps(self) -> list[Step]:
-        """Each step of what is, or may have been, an optimizer. `scaler.step(opt)` counts."""
-        return [Step(call, found) for call in self.flow.ops("step") if (found := _optimizer_of(call))]
-
-    @cached_property
-    def differentiated_for(self) -> set[Value]:
-        """The values whose gradient the user fetches by hand, through `.grad` or `torch.autograd.grad`."""
-        read = {value.inputs[0] for value in self.flow.values if value.kind is Kind.PART and value.op == ".grad"}
-        return read | {
-            each for backward in self.backwards if backward.call.op == "grad" for each in backward.call.inputs
-        }
-
-    @cached_property
-    def fed_by_hand(self) -> int:
-        """The leaves whose `.grad` the user fills in, as for a shared model or master weights."""
-        written = [value.writes for value in self.flow.values if value.writes and value.op != "zero_"]
-        grads = [part for target in written for part in (target, *target.inputs[:1]) if part.op == ".grad"]
-        return union(value.inputs[0].reach for value in [*self.flow.ops("set_grad"), *grads])
-
-    @cached_property
-    def trainings(self) -> list[Training]:
-        """The last training by each optimizer, also by one that was local to a function and is gone."""
-        steps: dict[object, list[Step]] = {}
-        for step in self.steps:
-            if step.optimizer.thing or step.optimizer.path.startswith("torch.optim."):
-                steps.setdefault(step.optimizer.thing or step.optimizer, []).append(step)
-        return [self._training(own) for own in steps.values()]
-
-    def _training(self, steps: list[Step]) -> Training:
-        last, made = steps[-1].call, steps[-1].optimizer
-        earlier = max((step.call.order for step in steps if step.call.context.run < last.context.run), default=0)
-        since = [each for each in self.backwards if each.call.order > max(earlier, made.order * (not made.thing))]
-        in_cell = [each for each in since if each.call.context.run == last.context.run and each.call.order < last.order]
-        backwards = in_cell or [each for each in since if each.call.order < last.order][-1:]
-        if isinstance(made.thing, Optimizer):
-            return Training(made.thing, self.value_of(made.thing) or made, made.thing.bits, backwards)
-        return Training(None, made, made.reach, backwards)
-
-    def value_of(self, thing: Thing) -> Value | None:
-        values = self._values_by_thing.get(thing, [])
-        return next((value for value in values if value.bindings), values[0] if values else None)
-
-    def assignment(self, holder: Thing, step: str) -> Binding | None:
-        """Where an attribute of a live object was last set."""
-        return self._assignments.get((holder, step))
-
-    def owners(self, bits: int) -> list[Thing]:
-        """The fewest named things that cover these leaves: whole layers rather than each of their tensors."""
-        found = whole_layers(self.facts.leaves_in(bits), lambda each: not each.bit or bool(each.bit & bits))
-        return [thing for thing in found if thing.name]
-
-    def has_stepped(self, optimizer: Optimizer) -> bool:
-        by_source = any(step.optimizer.thing is optimizer for step in self.steps)
-        return by_source or optimizer.identity in self.seen_to_step or any(optimizer.state.values())
-
-    def optimizers_of(self, bits: int) -> list[Optimizer]:
-        return [optimizer for optimizer in self.facts.of(Optimizer) if optimizer.bits & bits]
-
-    def asked_tensors(self) -> list[tuple[str, Tensor]]:
-        return [(name, thing) for name, thing in self.facts.asked.items() if isinstance(thing, Tensor)]
+        return superseded
 
     @cached_property
     def _values_by_thing(self) -> dict[Thing, list[Value]]:
@@ -256,18 +281,3 @@ class Evidence:
 
 def names(things: Iterable[Thing]) -> list[str]:
     return [thing.name for thing in things]
-
-
-def _loss_of(call: Value) -> Value:
-    first = call.inputs[0]
-    handed_over = not call.path and call.arguments and type(first.thing) is Thing  # `accelerator.backward(loss)`
-    scaled = first.op == "scale" and first.arguments  # `scaler.scale(loss).backward()`
-    return call.arguments[0] if handed_over else first.arguments[0] if scaled else first
-
-
-def _optimizer_of(call: Value) -> Value | None:
-    for value in call.inputs:
-        if isinstance(value.thing, Optimizer):
-            return value
-    receiver = call.inputs[0] if call.inputs else None
-    return receiver if receiver and receiver.thing is None and "lr_scheduler" not in receiver.path else None

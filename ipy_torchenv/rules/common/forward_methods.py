@@ -1,10 +1,12 @@
-"""What the `forward` methods of live modules build, whether or not they have been called."""
+"""What the `forward` methods of live modules call, whether or not they have run."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from ipy_torchenv.core import syntax
 from ipy_torchenv.core.facts import Module
 from ipy_torchenv.core.units import Site, Unit
 from ipy_torchenv.rules.common.evidence import Evidence
@@ -12,31 +14,44 @@ from ipy_torchenv.rules.common.evidence import Evidence
 _FILLING = ("weight", "load_state_dict", "parameters", "requires_grad_")
 
 
-def forward_methods(evidence: Evidence) -> list[tuple[Module, Unit, ast.FunctionDef]]:
-    """The source of each class's `forward`, with the first module of that class."""
-    return evidence.once(_all_forward_methods)
+class InForward(NamedTuple):
+    module: Module  # the first of its class
+    site: Site
+    spelling: str  # of what is called there
 
 
-def _all_forward_methods(evidence: Evidence) -> list[tuple[Module, Unit, ast.FunctionDef]]:
+def built_in_forward(evidence: Evidence, is_wanted: Callable[[str], bool]) -> Iterator[InForward]:
+    """For each class, its first call of a wanted name from `torch.nn`."""
+    for module, unit, method in evidence.once(_forward_methods):
+        calls = [call for call in _made_afresh(method) if is_wanted(_name_in_nn(evidence, call))]
+        yield from (InForward(module, Site(unit, call), ast.unparse(call.func)) for call in calls[:1])
+
+
+def dropouts_without_mode(evidence: Evidence) -> Iterator[InForward]:
+    """For each class, its first `F.dropout` that is in no branch and is not told `training`."""
+    for module, unit, method in evidence.once(_forward_methods):
+        calls = (node for node in ast.walk(method) if isinstance(node, ast.Call) and _ignores_mode(node))
+        if call := next((call for call in calls if not syntax.is_in_branch(Site(unit, call))), None):
+            yield InForward(module, Site(unit, call), ast.unparse(call.func))
+
+
+def _forward_methods(evidence: Evidence) -> list[tuple[Module, Unit, ast.FunctionDef]]:
     found = []
-    functions: dict[Unit, list[ast.FunctionDef]] = {}
     modules = [module for module in evidence.facts.of(Module) if "forward" in module.methods]
     for code, module in {module.methods["forward"]: module for module in reversed(modules)}.items():
-        if (unit := evidence.flow.unit_of(code)) is None:
-            continue
-        if unit not in functions:
-            functions[unit] = [node for node in ast.walk(unit.tree) if isinstance(node, ast.FunctionDef)]
-        for method in functions[unit]:
-            if code.line in [method.lineno, *(decorator.lineno for decorator in method.decorator_list)]:
-                found.append((module, unit, method))
+        unit = evidence.flow.unit_of(code)
+        site = unit and syntax.definition_at(unit, code.line)
+        if site and isinstance(site.node, ast.FunctionDef):
+            found.append((module, site.unit, site.node))
     return found
 
 
-def built_in_forward(evidence: Evidence, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Module, Site, str]]:
-    """For each class, its first call of a wanted name from `torch.nn`, and how that name is spelt there."""
-    for module, unit, method in forward_methods(evidence):
-        calls = [call for call in _made_afresh(method) if is_wanted(_name_in_nn(evidence, call))]
-        yield from ((module, Site(unit, call), ast.unparse(call.func)) for call in calls[:1])
+def _ignores_mode(call: ast.Call) -> bool:
+    package, _, name = ast.unparse(call.func).rpartition(".")
+    is_dropout = name in ("dropout", "dropout1d", "dropout2d", "dropout3d") and package.endswith(("F", "functional"))
+    told = len(call.args) > 2 or any(keyword.arg in ("training", None) for keyword in call.keywords)
+    rates = [*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == "p")]
+    return is_dropout and not told and not any(getattr(rate, "value", None) == 0 for rate in rates)
 
 
 def _name_in_nn(evidence: Evidence, call: ast.Call) -> str:

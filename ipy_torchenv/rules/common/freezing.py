@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 from typing import NamedTuple
 
 from ipy_torchenv.core.facts import Module, Tensor, Thing
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Kind, Value
-from ipy_torchenv.core.units import Site
 from ipy_torchenv.rules.common.evidence import Evidence
 
 
@@ -35,20 +33,6 @@ def _switches(evidence: Evidence) -> list[Switch]:
     for call in evidence.flow.ops("set_requires_grad", "requires_grad_"):
         flag = next(iter([*call.arguments, *call.keywords.values()]), None)
         found.append(Switch(call, True if flag is None else bool(flag.payload) if flag.kind is Kind.CONSTANT else None))
-    return found
-
-
-def attribute_assignments(evidence: Evidence, name: str) -> list[Site]:
-    """Also those in code that the replay has not entered."""
-    return evidence.once(_attribute_assignments).get(name, [])
-
-
-def _attribute_assignments(evidence: Evidence) -> dict[str, list[Site]]:
-    found: dict[str, list[Site]] = {}
-    for unit in evidence.flow.units:
-        for node in (each for each in ast.walk(unit.tree) if isinstance(each, ast.Assign)):
-            for name in {target.attr for target in node.targets if isinstance(target, ast.Attribute)}:
-                found.setdefault(name, []).append(Site(unit, node))
     return found
 
 

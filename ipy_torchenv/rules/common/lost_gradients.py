@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.events import Backward
 from ipy_torchenv.core.facts import Module, Thing, bits_of, union
+from ipy_torchenv.core.failures import Failure
 from ipy_torchenv.core.findings import Severity
 from ipy_torchenv.core.flow import GradOff, Kind, Value
 from ipy_torchenv.core.wording import agree, quoted
-from ipy_torchenv.rules.common.error_texts import NO_GRAPH
-from ipy_torchenv.rules.common.evidence import Backward, Evidence, Training, names
+from ipy_torchenv.rules.common.evidence import Evidence, Training, names
 
 
 class Lost(NamedTuple):
@@ -40,7 +41,7 @@ def lost_gradients(evidence: Evidence) -> list[Lost]:
 
 def _search(evidence: Evidence) -> list[Lost]:
     found: dict[object, Lost] = {}
-    for search in (_raised, _starved, _constant_terms, _asked):
+    for search in (_raised, _refused_by_numpy, _starved, _constant_terms, _asked):
         for lost in search(evidence):
             found.setdefault(lost.off or lost.cut.site, lost)
     return list(found.values())
@@ -48,12 +49,11 @@ def _search(evidence: Evidence) -> list[Lost]:
 
 def _raised(evidence: Evidence) -> Iterator[Lost]:
     backward = evidence.failed_backward
-    if not (backward and evidence.raised(NO_GRAPH)) or evidence.facts.leaves_in(backward.loss.reach):
+    if not (backward and evidence.raised(Failure.NO_GRAPH)) or evidence.facts.leaves_in(backward.loss.reach):
         return
     # With optimizers about, a cut that spares all of their parameters is probably meant, like a target network's.
-    optimised = evidence.facts.optimised if backward.call.op == "backward" else 0
-    no_longer_alive = -1 << len(evidence.facts.leaves)
-    if cut := _likeliest_cut(backward.loss, optimised | no_longer_alive if optimised else -1):
+    optimised = evidence.history.optimised if backward.accumulates else 0
+    if cut := _likeliest_cut(backward.loss, optimised | ~evidence.facts.live if optimised else -1):
         consequence = f"So `{backward.loss.label}` has no graph, and `{_call_name(backward)}` raised."
         yield Lost(
             "error",
@@ -65,8 +65,20 @@ def _raised(evidence: Evidence) -> Iterator[Lost]:
         )
 
 
+def _refused_by_numpy(evidence: Evidence) -> Iterator[Lost]:
+    """On the way to a loss, the `.detach()` that torch's message suggests would only make the cut silent."""
+    if not evidence.raised(Failure.NUMPY_WITH_GRAPH):
+        return
+    failing = {value.site for value in evidence.failed_values if value.dropped and vocabulary.copies_values(value)}
+    for loss in reversed(evidence.history.losses[-20:]) if failing else ():
+        if cut := next((value for value in _upstream(loss) if value.site in failing), None):
+            consequence = "NumPy refuses a tensor that has a graph, and would keep none."
+            yield Lost("error", loss, cut, consequence, evidence.owners(cut.dropped), [evidence.facts.error])
+            return
+
+
 def _call_name(backward: Backward) -> str:
-    return "torch.autograd.grad" if backward.call.op == "grad" else "backward()"
+    return "backward()" if backward.accumulates else "torch.autograd.grad"
 
 
 def _asked(evidence: Evidence) -> Iterator[Lost]:
@@ -82,8 +94,10 @@ def _starved(evidence: Evidence) -> Iterator[Lost]:
     for training in evidence.trainings:
         # One without any graph would have raised, so it stands in a branch that was not taken.
         backwards = [each for each in training.backwards if each.loss.reach]
-        since = [each for each in evidence.backwards if backwards and each.call.order >= backwards[0].call.order]
-        fed = union(each.loss.reach for each in since) | evidence.fed_by_hand
+        if not any(backward.loss.behind & training.bits & ~backward.loss.reach for backward in backwards):
+            continue
+        fed = union(later.loss.reach for later in evidence.backwards_since(backwards[0].order))
+        fed |= evidence.history.fed_by_hand | (training.step.fed or 0)
         starved = bits_of(leaf for leaf in evidence.facts.leaves_in(training.bits & ~fed) if not leaf.has_grad)
         for backward in reversed(backwards):
             while cut := _likeliest_cut(backward.loss, starved):
@@ -124,12 +138,12 @@ def are_targets(evidence: Evidence, victims: list[Thing], fed: int) -> bool:
 
 def _constant_terms(evidence: Evidence) -> Iterator[Lost]:
     """A term that is added to the loss and computed from the parameters, but has no graph."""
-    latest = [each for each in evidence.backwards if each.call.context.run == evidence.backwards[-1].call.context.run]
-    for loss in [backward.loss for backward in reversed(latest[-20:])]:
+    latest = [each for each in evidence.current_backwards if each.run == evidence.backwards[-1].run]
+    for loss in [backward.loss for backward in latest[:20]]:
         terms = list(_terms(loss))
         live = {term for term in terms if term.reach}
         for term in terms if live else ():
-            cut = None if term.reach else _likeliest_cut(term, loss.reach | evidence.facts.optimised)
+            cut = None if term.reach else _likeliest_cut(term, loss.reach | evidence.history.optimised)
             # `soft + (hard - soft).detach()` is constant on purpose, and so is what follows from a fixed reference.
             if cut is None or live.intersection(term.ancestry()) or (cut.context.off and not term.context.off):
                 continue
@@ -167,7 +181,7 @@ def _is_baseline(term: Value, loss: Value) -> bool:
 
 
 def _carries_parameters(value: Value) -> bool:
-    return bool(value.reach) or any(each.dropped for each in _upstream(value))
+    return bool(value.reach) or (bool(value.behind) and any(each.dropped for each in _upstream(value)))
 
 
 def _upstream(value: Value) -> Iterator[Value]:
@@ -190,6 +204,6 @@ def _likeliest_cut(loss: Value, wanted: int) -> Value | None:
     return max(cuts, key=_suspicion, default=None)
 
 
-def _suspicion(cut: Value) -> tuple[bool, bool, bool, int]:
+def _suspicion(cut: Value) -> tuple[bool, bool, bool, float]:
     off = cut.context.off
     return bool(off and off.how == "switch"), _by_accident(cut), off is None, cut.order

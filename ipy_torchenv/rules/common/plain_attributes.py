@@ -45,13 +45,14 @@ def plain_attributes(evidence: Evidence) -> Iterator[PlainAttribute]:
 
 
 def is_trained_otherwise(evidence: Evidence, bits: int) -> bool:
-    """Whether the source updates these leaves by hand, or gave them to an optimizer that is gone by now."""
+    """Whether these leaves are updated by hand, or were given to an optimizer that is gone by now."""
     by_hand = any(value.reach & bits for value in evidence.differentiated_for)
     gone = [value for value in evidence.flow.values if value.path.startswith("torch.optim.") and not value.thing]
-    gone += [step.optimizer for step in evidence.steps if not step.optimizer.thing]
+    gone += [step.by for step in evidence.steps if not step.optimizer]
     given = (each for value in gone for each in value.ancestry(lambda each: each.thing is None))
     singled_out = (each.thing for each in given if each.thing and each.reach & bits)
-    return by_hand or any(not isinstance(thing, Module) or thing.bits & bits for thing in singled_out)
+    was_moved = any(step.moved & bits for step in evidence.updates)
+    return by_hand or was_moved or any(not isinstance(thing, Module) or thing.bits & bits for thing in singled_out)
 
 
 def folded(diagnoses: Sequence[Diagnosis]) -> Diagnosis:

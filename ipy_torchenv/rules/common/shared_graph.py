@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ipy_torchenv.core import vocabulary
+from ipy_torchenv.core.events import Backward
 from ipy_torchenv.core.facts import Module, Tensor
 from ipy_torchenv.core.flow import Kind, Value
 from ipy_torchenv.core.units import Site
-from ipy_torchenv.rules.common.evidence import Backward
 
 _SURELY_NEW = vocabulary.VIEWS | vocabulary.SAVES_OUTPUT | vocabulary.words("add sub mul div matmul pow clone")
 
@@ -82,9 +82,9 @@ def _entry(mine: list[Value], common: list[Value], backward: Backward) -> Value:
     for value in sorted(mine, key=lambda value: value.order):
         if leads_there.intersection(value.inputs):
             leads_there.add(value)
-    old = [value for value in mine[1:] if value in leads_there and value.order < backward.call.order]
+    old = [value for value in mine[1:] if value in leads_there and value.order < backward.order]
     lists = [each for value in mine for each in value.inputs if each.bindings and not each.exact]
-    candidates = common if mine[0].order < backward.call.order else old
+    candidates = common if mine[0].order < backward.order else old
     tensors = [value for value in candidates if not value.path.startswith(("torch.utils.data", "torch.distributions"))]
     in_old_list = [value for value in tensors if any(value in (each.items or []) for each in lists)]
     return next((value for value in tensors if value.bindings or value in in_old_list), (candidates or common)[0])
@@ -94,4 +94,4 @@ def _how(entry: Value, loss: Value, backward: Backward) -> Literal["carried", "c
     then, now = backward.call.context, loss.context
     if entry.context.run == then.run and entry.context.loops[: len(then.loops)] == then.loops:
         return "two losses" if now.loops[: len(then.loops)] == then.loops and now.run == then.run else "carried"
-    return "computed once" if loss.order > backward.call.order else "two losses"
+    return "computed once" if loss.order > backward.order else "two losses"

@@ -1,0 +1,1 @@
+"""Graphs that are cut, overwritten or used up."""

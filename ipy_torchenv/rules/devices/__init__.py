@@ -1,0 +1,1 @@
+"""Tensors that meet on the wrong device or in the wrong dtype."""

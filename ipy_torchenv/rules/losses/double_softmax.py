@@ -1,0 +1,105 @@
+"""The rule `double-softmax`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ipy_torchenv.core import layers, vocabulary
+from ipy_torchenv.core.facts import Module, Thing
+from ipy_torchenv.core.findings import Location
+from ipy_torchenv.core.flow import Kind, Value, ancestry_of_all
+from ipy_torchenv.core.units import Site
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+
+SUMMARY = "probabilities go into a loss that expects raw scores"
+EXPLANATION = """
+`cross_entropy` applies a softmax itself, and `binary_cross_entropy_with_logits` a sigmoid. Given probabilities, they
+squash them again: the loss cannot get near zero, and gradients are small. `nll_loss` expects log-probabilities.
+"""
+BAD = """
+model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
+loss = nn.CrossEntropyLoss()(model(torch.ones(2, 4)), torch.tensor([0, 2]))
+loss.backward()
+"""
+GOOD = """
+model = nn.Sequential(nn.Linear(4, 3))
+loss = nn.CrossEntropyLoss()(model(torch.ones(2, 4)), torch.tensor([0, 2]))
+loss.backward()
+"""
+
+_KEEPS_VALUES = vocabulary.VIEWS | layers.SAME_NUMBERS | {"Flatten"}
+
+
+def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
+    found: dict[Location | None, Diagnosis] = {}
+    losses = [backward.loss for backward in evidence.current_backwards]
+    for loss in ancestry_of_all(losses, lambda value: bool(value.reach)):
+        if squash := _wrong_squash(loss):
+            diagnosis = _diagnosis(evidence, loss, squash)
+            found.setdefault(diagnosis.location, diagnosis)
+    yield from found.values()
+
+
+def _wrong_squash(loss: Value) -> Value | None:
+    wrong = vocabulary.WANTS_SCORES.get(layers.function_of(loss))
+    if not (wrong and loss.reach) or _only_picks(loss):
+        return None
+    given = loss.keywords.get("logits") if loss.op == "Categorical" else next(iter(layers.operands_of(loss)), None)
+    squash = given and _last_op(given)
+    return squash if squash and layers.function_of(squash) in wrong else None
+
+
+def _only_picks(loss: Value) -> bool:
+    """Unreduced, `nll_loss` is a way of picking each row's true class."""
+    return loss.op == "nll_loss" and loss.keyword("reduction") == "none"
+
+
+def _last_op(value: Value) -> Value | None:
+    while value.inputs and (value.op in _KEEPS_VALUES or value.op in ("[?]", "getitem")):
+        value = (layers.operands_of(value) or value.inputs)[0]
+    return value if value.kind in (Kind.OP, Kind.APPLY) else None
+
+
+def _diagnosis(evidence: Evidence, loss: Value, squash: Value) -> Diagnosis:
+    layer = squash.layer and layers.last_layer(squash.layer)
+    model = _model_behind(evidence, squash, layer)
+    location = _site_of(evidence, squash, layer).location
+    name = f"`{layer.name}`" if layer and layer.name else f"`{layers.kind_of(squash)}`"
+    function, given = layers.function_of(loss), [operand.name for operand in layers.operands_of(loss)[:1]]
+    return Diagnosis(
+        "warning",
+        [layer.name if layer else "", squash.name, model.name if model else "", layers.method_of(squash), *given],
+        f"the result of {name} goes into `{layers.kind_of(loss)}`, {_expectation(function)}",
+        _fix(function, name),
+        location,
+        f"The loss is computed at {loss.site.location}." if loss.site.location not in (location, None) else "",
+        about=[layer, model, *evidence.facts.leaves_in(squash.reach)],
+    )
+
+
+def _site_of(evidence: Evidence, squash: Value, layer: Module | None) -> Site:
+    """A layer of a Sequential has no line on which it is called, so it is the line that lists it."""
+    made = evidence.value_of(layer) if layer else None
+    if made is None and squash.kind is Kind.APPLY:
+        made = squash.inputs[0]
+    if made is None:
+        return squash.site
+    is_listed = not made.bindings and (made.kind is Kind.OP or layer is not squash.layer)
+    return made.site if is_listed or not squash.site.is_known else squash.site
+
+
+def _model_behind(evidence: Evidence, squash: Value, layer: Module | None) -> Thing | None:
+    called = (first.thing for value in (squash, *squash.inputs) for first in value.inputs[:1])
+    part = layer or next((thing for thing in called if isinstance(thing, Module)), None)
+    part = part or next((model for model in evidence.facts.models if model.bits & squash.reach), None)
+    return part and part.variable
+
+
+def _expectation(loss: str) -> str:
+    return "which expects log-probabilities" if loss == "nll_loss" else "which expects raw scores"
+
+
+def _fix(loss: str, squash: str) -> str:
+    if loss == "nll_loss":
+        return f"use `log_softmax` in place of {squash}"
+    return f"leave out {squash} for the loss, and apply it only where you need probabilities"

@@ -1,0 +1,1 @@
+"""What keeps tensors and graphs alive."""
