@@ -5,7 +5,19 @@ from __future__ import annotations
 import subprocess
 import sys
 
-NAMES = ("loading", "cells", "checking", "history", "watching", "device_mode", "pictures")
+NAMES = (
+    "loading",
+    "cells",
+    "checking",
+    "history",
+    "growth",
+    "holders",
+    "unasked",
+    "watching",
+    "long_run",
+    "device_mode",
+    "pictures",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}.")

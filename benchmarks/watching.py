@@ -1,4 +1,4 @@
-"""What `%torch_watch` and recording cost on a loop of small ops, beside `torch.autograd.detect_anomaly`."""
+"""What the run log and recording cost on a loop of small ops, beside `torch.autograd.detect_anomaly`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ def train(steps):
 """
 # What is measured, the level, the cell, the steps and the rounds.
 RUNS = [
-    ("on, 500 steps", "on", "train({})", 500, 101),
+    ("on, 500 steps", "on", "train({})", 500, 61),
+    ("on, 5,000 steps", "on", "train({})", 5000, 21),
     ("record, 5,000 steps", "record", "train({})", 5000, 11),
     ("record, the first 3 steps", "record", "train({})", 3, 200),
     ("detect_anomaly, 3 steps", "", "with torch.autograd.detect_anomaly(): train({})", 3, 200),
@@ -34,6 +35,7 @@ def cell_at(level: str, cell: str) -> float:
     if level:
         run(f"%load_ext ipy_torchenv\n%torch_watch -q {level}")
     run("train(3)")  # the first cell after loading imports more
+    run("opt = torch.optim.Adam(model.parameters(), lr=1e-5)")  # so that its first steps are sampled
     seconds = timed(lambda: run(cell))
     if level:
         run("%unload_ext ipy_torchenv")

@@ -21,8 +21,8 @@ One NaN spreads to every weight within a step or two. It starts in the data, in 
 softmax over a row that is all `-inf`), or only in backward, where `sqrt`, `acos` and `std` are infinitely steep at the
 edge of their domain. `torch.where` does not shield the branch that it leaves out.
 
-Run the cell under `%%check_graph` to find the first op. Without a recording, a line is named only if just one op on
-the way to the loss can be the cause.
+The run log gives the first step whose loss was not finite. Run the cell under `%%check_graph` to find the first op.
+Without a recording, a line is named only if just one op on the way to the loss can be the cause.
 """
 BAD = """
 w = torch.zeros(4, requires_grad=True)
