@@ -228,6 +228,13 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason) if _BREAK_TAKES_REASON else torch._dynamo.graph_break()
 
 
+def freeze_compilers_builtins() -> None:
+    """Dynamo lists the functions that it treats specially at first use. It must list torch's, not our stand-ins."""
+    variables = sys.modules.get("torch._dynamo.variables.torch")
+    if handlers := getattr(getattr(variables, "TorchInGraphFunctionVariable", None), "_get_handlers", None):
+        handlers()
+
+
 def script_as(function: Any, op: str) -> Callable[[], object]:
     """Lets TorchScript take a stand-in for the built-in that it wraps. Returns the way to undo that."""
     table = torch.jit._builtins._get_builtin_table()

@@ -144,6 +144,12 @@ def test_it_works_beside_the_device_mode_and_the_compiler(on_device):
     on_device.ok("torch.compile(model, backend='eager', fullgraph=True)(x).sum().backward(); opt.step()")
 
 
+@pytest.mark.parametrize("before", ["pass", "import torch._dynamo"])
+def test_a_first_compilation_under_a_recording_is_whole(fresh_kernel, before):
+    fresh_kernel.ok(f"%load_ext ipy_torchenv\nimport torch\n{before}")
+    fresh_kernel.ok("%%check_graph\ntorch.compile(lambda x: 1 / x, backend='eager', fullgraph=True)(torch.ones(1))")
+
+
 def test_the_cell_form_keeps_the_cells_result_and_error(kernel):
     assert kernel.ok("%%check_graph\n1 + 1").result == "2"
     reply = kernel.run("%%check_graph loss\nloss = torch.ones(1).item() / 0")

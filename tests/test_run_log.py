@@ -227,6 +227,8 @@ def compiled(kind):
 
 @pytest.mark.parametrize("kind", ["plain", "adam"])
 def test_compiled_steps_are_seen_with_no_more_graphs_breaks_or_warnings(logged, kind):
+    if kind == "plain" and torch.__version__ < "2.13":
+        pytest.skip("older torch cannot compile the clipping whole")
     logged.ok(f"{COMPILED}%torch_watch off\nwithout = compiled({kind!r})\n%torch_watch on")
     assert logged.ok(f"with_log = compiled({kind!r})").stderr == ""
     assert logged.value("with_log") == logged.value("without")
@@ -317,11 +319,12 @@ gc.enable()
 def test_a_new_model_at_the_addresses_of_an_old_one_is_not_taken_for_it(logged):
     logged.ok("""
 def train():
-    net = nn.Linear(4, 1); own = torch.optim.SGD(net.parameters())
+    net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(200))); own = torch.optim.SGD(net.parameters())
     net(x).sum().backward(); own.step()
-    return id(net.weight)
-used = {train() for _ in range(20)}
-fresh = next(net for net in [nn.Linear(4, 1) for _ in range(200)] if used & set(map(id, net.parameters())))
+    return set(map(id, net.parameters()))
+used = train()
+import gc; gc.collect()
+fresh = next(net for net in [nn.Linear(4, 1) for _ in range(3000)] if used & set(map(id, net.parameters())))
 """)
     logged.ok("chain = %why_grad -o -q fresh")
     assert logged.value("[link.holds for link in chain.links[3:]]") == [None] * 3

@@ -2,6 +2,8 @@
 
 import pytest
 
+from ipy_torchenv import torch_private
+
 SETUP = """
 import torch.nn.functional as F
 torch.manual_seed(0)
@@ -17,6 +19,11 @@ SOUND = [CLEAR, LOSS, BACKWARD, STEP]
 def train(kernel, lines, before="", magic=""):
     kernel.ok(f"{SETUP}{before}\ndef step(number):\n" + "".join(f"    {line}\n" for line in lines))
     return kernel.run(f"{magic}\nlist(map(step, range(24)));".strip())
+
+
+def skip_without_saved_target(loss):
+    if "mse_loss" in loss and not torch_private.can_read_saved_tensors():
+        pytest.skip("this torch hides the saved target")
 
 
 def found(kernel, arguments=""):
@@ -49,6 +56,8 @@ FAULTS = {
 @pytest.mark.parametrize("magic", ["", "%%check_graph"])
 def test_a_fault_has_one_answer_by_every_route_until_it_is_mended(kernel, fault, magic):
     rule, line, lines, before = FAULTS[fault]
+    if rule == "loss-broadcast" and not magic:
+        skip_without_saved_target(line)
     reply = train(kernel, lines or [CLEAR, line, BACKWARD, STEP], line if before is None else before, magic)
     assert reply.shown.count(f"[{rule}]") == 1 or not magic
     ((rule_found, line_found),) = found(kernel)
@@ -112,6 +121,129 @@ def test_a_sound_loop_gets_no_finding(kernel, loop, magic):
     assert (report["findings"], report["skipped"]) == ([], [])
 
 
+UPDATE = "with torch.no_grad():\n{0}    for p in model.parameters(): p -= 0.01 * p.grad"
+SOUND_CELLS = {
+    "updated by hand": f"for n in range(20):\n    model.zero_grad(); {LOSS}; {BACKWARD}\n    {UPDATE.format('    ')}",
+    "accumulated by hand": f"""
+for n in range(40):
+    {LOSS}; {BACKWARD}
+    if n % 4 == 3:
+        {UPDATE.format("        ")}
+        model.zero_grad()""",
+    "updated by hand once an epoch": f"""
+for epoch in range(5):
+    model.zero_grad()
+    for n in range(4): {LOSS}; {BACKWARD}
+    {UPDATE.format("    ")}""",
+    "an epoch's last batches are dropped": f"""
+for epoch in range(3):
+    {CLEAR}
+    for n in range(7):
+        {LOSS}; {BACKWARD}
+        if n % 4 == 3: {STEP}; {CLEAR}""",
+    "an epoch ends with a step that has nothing left": f"""
+for epoch in range(3):
+    for n in range(8):
+        {LOSS}; {BACKWARD}
+        if n % 4 == 3: {STEP}; {CLEAR}
+    {STEP}; {CLEAR}""",
+    "unfrozen after the last sample": f"""
+model[0].requires_grad_(False)
+for n in range(100):
+    if n == 70: model[0].requires_grad_(True)
+    {LOSS}; {BACKWARD}; {STEP}; {CLEAR}""",
+    "a layer that a few batches use": f"""
+for n in range(100):
+    F.mse_loss(model(x) if n % 20 == 12 else model[2](x), y).backward(); {STEP}; {CLEAR}""",
+    "a closure, after another model's backward": f"""
+other = nn.Linear(4, 1); other(x).sum().backward(); opt = torch.optim.LBFGS(model.parameters())
+def closure(): {CLEAR}; {LOSS}; {BACKWARD}; return loss
+opt.step(closure);""",
+    "a sweep in which an earlier model diverged": f"""
+for rate in 1e6, 0.01:
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)); opt = torch.optim.SGD(model.parameters(), rate)
+    before = [each.detach().clone() for each in model.parameters()]
+    for n in range(30): {"; ".join(SOUND)}""",
+    "frozen and unfrozen in each pass": f"""
+for n in range(5):
+    model.requires_grad_(True); {"; ".join(SOUND)}
+    model.requires_grad_(False)""",
+    "gradients from autograd.grad": f"""
+for n in range(5):
+    {LOSS}; gradients = torch.autograd.grad(loss, model.parameters())
+    for p, gradient in zip(model.parameters(), gradients): p.data -= 0.1 * gradient""",
+}
+
+
+@pytest.mark.parametrize("cell", SOUND_CELLS)
+def test_a_model_that_has_learnt_gets_no_finding_and_no_broken_link(kernel, cell):
+    kernel.ok(f"{SETUP}before = [each.detach().clone() for each in model.parameters()]")
+    assert kernel.ok(SOUND_CELLS[cell]).shown == ""
+    assert not kernel.value("any(map(torch.equal, before, model.parameters()))")
+    assert found(kernel) == []
+    assert kernel.ok("%why_grad model").shown.startswith("Nothing was found")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model[2] = nn.Linear(4, 1); opt = torch.optim.SGD(model.parameters())",
+        "model[0].requires_grad_(True)",
+    ],
+)
+def test_what_has_had_no_backward_yet_is_not_seen(kernel, change):
+    train(kernel, SOUND, "model[0].bias.requires_grad_(False)")
+    kernel.ok(change)
+    assert "not seen: no backward has run since" in kernel.ok("%why_grad model").shown
+    kernel.ok("model(x).detach().requires_grad_().sum().backward(); opt.step()")
+    assert "no   is reached" in kernel.ok("%why_grad model").shown
+
+
+def test_loading_weights_does_not_hide_a_layer_that_is_not_reached(kernel):
+    cut = [CLEAR, "model[2](x).sum().backward()", STEP, "model.load_state_dict(model.state_dict())"]
+    train(kernel, cut)
+    assert "no   is reached" in kernel.ok("%why_grad model").shown
+
+
+def test_a_warm_up_that_starts_at_zero(kernel):
+    kernel.ok(f"{SETUP}schedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: step / 10)")
+    kernel.ok(f"{'; '.join(SOUND)}; schedule.step()")
+    assert "learning rate 0.001" in kernel.ok("%why_grad model").shown
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [([CLEAR, LOSS, STEP], "no backward has come"), ([CLEAR, LOSS, STEP, BACKWARD], "it was cleared between")],
+)
+def test_a_step_that_is_given_no_gradient(kernel, lines, reason):
+    train(kernel, lines)
+    assert f"no   got a gradient (`model`: {reason}" in kernel.ok("%why_grad model").shown
+
+
+def test_an_update_by_hand_that_is_cleared_too_seldom(kernel):
+    kernel.ok(
+        f"{SETUP}for epoch in range(3):\n    model.zero_grad()\n    for n in range(4):\n"
+        f"        {LOSS}; {BACKWARD}\n        {UPDATE.format('        ')}"
+    )
+    assert found(kernel) == [("zero-grad", "model.zero_grad()")]
+
+
+def test_an_input_that_is_set_anew_while_its_gradient_adds_up(kernel):
+    kernel.ok(f"{SETUP}picture = x.clone().requires_grad_()")
+    kernel.ok("for n in range(20):\n    picture.data = x + torch.randn(8, 4)\n    model(picture).sum().backward()")
+    assert found(kernel) == []
+
+
+def test_a_parameter_that_is_replaced_in_the_optimizer_too(kernel):
+    kernel.ok("""
+points = nn.Parameter(torch.randn(4)); opt = torch.optim.SGD([points])
+for n in range(6):
+    points.pow(2).sum().backward(); opt.step(); opt.zero_grad()
+    if n % 2: points = nn.Parameter(torch.cat([points, points]).detach()); opt.param_groups[0]["params"][0] = points
+""")
+    assert found(kernel) == []
+
+
 def test_a_hook_that_clears_is_seen(kernel):
     kernel.ok(f"{SETUP}model.register_forward_pre_hook(lambda *_: opt.zero_grad())")
     kernel.ok(f"for _ in range(3):\n    {LOSS}\n    {BACKWARD}\n    {STEP}")
@@ -172,6 +304,7 @@ def test_a_nan_that_the_loss_leaves_out_is_none(kernel):
     ],
 )
 def test_the_advice_on_a_broadcast_gives_both_sides_one_shape(kernel, loss, mended):
+    skip_without_saved_target(loss)
     kernel.ok(f"{SETUP}{loss}.backward()")
     (finding,) = kernel.report()["findings"]
     assert f"`{mended}`" in finding["fix"]

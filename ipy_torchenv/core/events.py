@@ -87,6 +87,7 @@ class Step(Event):
     # Each is None or empty unless it was measured.
     fed: int | None = None  # had a gradient that was not zero
     moved: int = 0
+    written: int = 0  # in place, by this or anything else, also between the sampled steps
     starts_from_zero: bool = False  # a matrix was all zeros, which passes no gradient back
     highest_rate: float | None = None
     spoilt: Spoilt | None = None

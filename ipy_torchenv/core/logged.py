@@ -85,6 +85,7 @@ class LoggedStep(Logged):
     skips: int = 0  # of its times, those that a GradScaler left out
     fed: Leaves | None = None  # had a gradient that was not zero; None if no gradients were seen
     moved: Leaves = NO_LEAVES
+    written: Leaves = NO_LEAVES  # by anything, at any time from its first step to the end of the cell
     starts_from_zero: bool = False  # at the last one a matrix was all zeros, which passes no gradient back
     highest_rate: float | None = None
     bad: BadStep | None = None

@@ -53,7 +53,7 @@ class Unit:
 
     def node_at(self, code: Code, name: str = "") -> Node | None:
         """The expression that was running. Without columns, a call of `name` on that line, or its outermost one."""
-        on_line = self._by_line.get(code.line, [])
+        on_line = self.on_line(code.line)
         if code.column is not None and code.end is not None:
             ending = [node for node in on_line if (node.end_lineno, node.end_col_offset) == code.end]
             if fitting := [node for node in ending if (node.lineno, node.col_offset) <= (code.line, code.column)]:
@@ -61,6 +61,9 @@ class Unit:
         called = [node for node in on_line if name and called_name(node) == name]
         computed = [node for node in on_line if isinstance(node, ast.AugAssign | ast.Call | ast.BinOp | ast.Compare)]
         return next(iter([*called, *computed, *reversed(on_line)]), None)
+
+    def on_line(self, line: int) -> list[Node]:
+        return self._by_line.get(line, [])
 
     def location(self, line: int) -> Location | None:
         wanted = self._lines[line - 1 : line]

@@ -17,6 +17,7 @@ from ipy_torchenv.merge.optimizers import LoggedOptimizers
 from ipy_torchenv.merge.placing import CellPlaces, LoggedLeaves
 from ipy_torchenv.merge.seen_ops import SeenValues
 
+_Beside = dict[Logged, dict[Site, Event]]
 _METHODS = {"clear": "zero_grad", "load": "load_state_dict", "clip": "clip_grad_norm_"}
 
 
@@ -57,19 +58,32 @@ class LoggedCell:
         return all(entry in confirmed for entry in self._events if entry.kind in ("backward", "step"))
 
     def order(self) -> list[Event]:
-        """With what the source shows to be done by hand, each after the logged event that precedes it there."""
-        by_hand: dict[Logged | None, dict[Site, Event]] = {}
-        previous = None
-        for event in self._in_source:
-            previous = self._confirmed.get(event, previous)
-            if replayed.is_by_hand(event):
-                by_hand.setdefault(previous, {}).setdefault(event.call.site, self._measured_by_hand.get(event, event))
+        """With what the source shows to be done by hand, each beside the logged event that it goes with."""
+        before, after = self._placed_by_hand()
         order: list[Event] = []
         for entry in self._cell.order:
             order += self._unseen_writes_before(entry)
+            order += before.get(entry, {}).values()
             order += self._events[entry][-1:]
-            order += by_hand.get(entry, {}).values()
+            order += after.get(entry, {}).values()
         return order
+
+    def _placed_by_hand(self) -> tuple[_Beside, _Beside]:
+        """It follows the logged event before it, unless it is rarer than that, as an update is in an accumulation."""
+        before: _Beside = {}
+        after: _Beside = {}
+        previous: Event | None = None
+        clears = [entry for entry in self._events if entry.kind == "clear" and not entry.by_hand]
+        for event in self._in_source:
+            previous = event if event in self._confirmed else previous
+            if previous and replayed.is_by_hand(event):
+                entry = self._confirmed[previous]
+                rarer = [clear for clear in clears if clear.times < entry.times]
+                beside = after.setdefault(entry, {})
+                if isinstance(event, Step) and rarer and _may_be_rarer(event, previous):
+                    beside = before.setdefault(max(rarer, key=lambda clear: clear.times), {})
+                beside.setdefault(event.call.site, self._measured_by_hand.get(event, event))
+        return before, after
 
     def _unseen_writes_before(self, entry: Logged) -> list[Event]:
         """Code that the replay did not follow may be the code that sets gradients by hand."""
@@ -125,7 +139,9 @@ class LoggedCell:
             }
             return []
         target = self._places.make(entry.stack, Site.unknown("the weights"), "", kind=Kind.UNKNOWN, reach=bits)
-        return [self._measured(entry, Step(call=self._call(entry), by=target, by_hand=True, is_direct=not steps))]
+        # Code that never reads a gradient may change a leaf for any reason, as SmoothGrad does its input.
+        is_direct = not steps and (not self._places.followed(entry.stack, "backward") or self._places.reads_gradients)
+        return [self._measured(entry, Step(call=self._call(entry), by=target, by_hand=True, is_direct=is_direct))]
 
     def _steps(self, entry: LoggedStep, matches: list[Step]) -> list[Event]:
         steps = matches or [Step(call=self._call(entry), by=self._optimizers.value(entry, self._places), bits=0)]
@@ -145,6 +161,7 @@ class LoggedCell:
             has_closure=entry.has_closure,
             fed=None if entry.fed is None else bits(entry.fed),
             moved=bits(entry.moved),
+            written=bits(entry.written),
             starts_from_zero=entry.starts_from_zero,
             highest_rate=entry.highest_rate,
             spoilt=entry.bad and Spoilt(bits(entry.bad.leaves), entry.bad.earliest, entry.bad.latest),
@@ -225,6 +242,11 @@ class LoggedCell:
             if stack not in logged and site and self._places.has_failed and not self._places.followed(stack, "grad"):
                 loss = self.seen.recorded(op, 0)
                 yield Backward(call=self._places.make(stack, site, "grad", [loss]), loss=loss, bits=0, has_failed=True)
+
+
+def _may_be_rarer(event: Event, earlier: Event) -> bool:
+    own, other = event.call.context, earlier.call.context
+    return own.conditional or own.loops[: len(other.loops)] != other.loops
 
 
 def _before_library_scaled(loss: SeenOp, entry: Logged) -> SeenOp:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from ipy_torchenv.core import syntax
+from ipy_torchenv.core import layers, syntax
 from ipy_torchenv.core.facts import Code, Facts, Tensor, bits_at
 from ipy_torchenv.core.flow import Binding, Context, Flow, Kind, Value
 from ipy_torchenv.core.logged import Leaves, Log
@@ -91,7 +91,7 @@ class CellPlaces:
         if (code, name) not in self._sites:
             # A cell that was run again has the same text, and only this run's copy has this run's values.
             unit = next((unit for unit in self._units if unit.holds(code)), None) or self.files.unit_of(code)
-            node = unit and unit.node_at(code, name)
+            node = unit and (self._only_one_on_line(unit, code, name) or unit.node_at(code, name))
             self._sites[code, name] = Site(unit, node) if unit and node else None
         return self._sites[code, name]
 
@@ -108,6 +108,11 @@ class CellPlaces:
     def has_followed(self, code: Code) -> bool:
         site = self.site_of(code)
         return site is None or site.node in self._by_node
+
+    @cached_property
+    def reads_gradients(self) -> bool:
+        """In a loop, as an update does."""
+        return any(value.op == ".grad" and value.context.loops for value in self._values)
 
     def anchor(self, stack: Stack | None) -> Value | None:
         """The innermost call that the replay has, on the way to those lines."""
@@ -135,6 +140,16 @@ class CellPlaces:
         function = stack.lines[0].function if stack and stack.lines else "<module>"
         context = context._replace(conditional=False, function="" if function == "<module>" else function)
         return Value(kind, site, context, order, op, tuple(inputs), **fields)
+
+    def _only_one_on_line(self, unit: Unit, code: Code, name: str) -> Node | None:
+        """Python 3.10 gives no columns. The op is then the line's only one of that name, or within its only model."""
+        if code.column is not None:
+            return None
+        values = [value for node in unit.on_line(code.line) for value in self._by_node.get(node, [])]
+        named = {value.site.node for value in values if name and layers.function_of(value) == name}
+        models = {value.site.node for value in values if value.layer and value.layer.all_parameters}
+        nodes = named or models
+        return nodes.pop() if len(nodes) == 1 else None
 
     def _comes_from(self, value: Value, stack: Stack) -> bool:
         outermost = value.context.calls[0] if value.context.calls else value.site

@@ -51,7 +51,10 @@ def _events_of(call: Value, *, has_failed: bool) -> Iterator[Event]:
         yield Backward(call=call, loss=loss, bits=loss.reach, retains_graph=retains_graph, has_failed=has_failed)
     elif call.op == "step":
         if optimizer := _optimizer_of(call):
-            yield Step(call=call, by=optimizer, bits=_bits_of(optimizer), is_optional=syntax.is_every_nth(call.site))
+            is_optional, has_closure = syntax.is_every_nth(call.site), _is_given_closure(call, optimizer)
+            yield Step(
+                call=call, by=optimizer, bits=_bits_of(optimizer), is_optional=is_optional, has_closure=has_closure
+            )
     elif call.op == "zero_grad":
         yield _clear(call)
     elif call.op in ("clip_grad_norm_", "clip_grad_value_", "clip_grad_norm"):
@@ -63,11 +66,18 @@ def _events_of(call: Value, *, has_failed: bool) -> Iterator[Event]:
         yield Event(kind="write", call=call, bits=holder.reach if holder.thing and holder.reach else ANY_LEAF)
     elif call.writes and call.op in _CHANGES and _follows_gradient(call):
         target = call.writes
-        if bits := target.reach or target.dropped:
-            yield Step(call=call, by=target.inputs[0] if target.op == ".data" else target, bits=bits, by_hand=True)
+        by = target.inputs[0] if target.op == ".data" else target
+        if bits := (target.reach or target.dropped) | _looped_over(by):
+            yield Step(call=call, by=by, bits=bits, by_hand=True)
     elif call.op not in _ONLY_LOOK and "lr_scheduler" not in call.path:
         for optimizer in filter(is_optimizer, call.inputs if call.path else call.inputs[1:]):
             yield Event(kind="write", call=call, bits=_bits_of(optimizer))
+
+
+def _looped_over(item: Value) -> int:
+    """In `for p in model.parameters()`, `p` stands for all of them, though it is left as the last."""
+    is_item = any(binding.by_loop for binding in item.bindings)
+    return union(whole.reach for whole in item.inputs) if is_item else 0
 
 
 def _bits_of(holder: Value) -> int:
@@ -96,6 +106,10 @@ def _optimizer_of(step: Value) -> Value | None:
         return known
     receiver = step.inputs[0]
     return receiver if receiver.thing is None and "lr_scheduler" not in receiver.path else None
+
+
+def _is_given_closure(step: Value, optimizer: Value) -> bool:
+    return step.inputs[0] is optimizer and bool(step.arguments or step.keyword("closure"))
 
 
 def _writes_gradient(call: Value) -> bool:

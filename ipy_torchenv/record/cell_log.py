@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ipy_torchenv import torch_private
 from ipy_torchenv.core.facts import Code
-from ipy_torchenv.core.logged import GraphFigures, Logged, LoggedBackward, LoggedLoad, LoggedStep
+from ipy_torchenv.core.logged import GraphFigures, Leaves, Logged, LoggedBackward, LoggedLoad, LoggedStep
 from ipy_torchenv.core.seen import Stack
 from ipy_torchenv.probe.numbers import Reading, highest_rate, quick_rate_for, quick_reader_for, read
 from ipy_torchenv.probe.stacks import Stacks
@@ -146,11 +146,17 @@ class OpenCell:
         for entry in self._journal.entries.values():
             if isinstance(entry, LoggedStep) and entry.run and (started := by_run.get(entry.run)):
                 entry.highest_rate, entry.bad = started.highest_rate, steps.narrowed(entry.bad, started)
+                entry.written = self._written(started)
         return list(filled_in(self._journal.order(), passes))
 
     @property
     def is_empty(self) -> bool:
         return not self._journal.entries
+
+    def _written(self, started: OpenRun) -> Leaves:
+        optimizer = self.stepped[started]()
+        now = {} if optimizer is None else steps.versions(optimizer, self._numbers)
+        return self._numbers.shared(leaf for leaf, version in now.items() if version != started.versions.get(leaf))
 
     def _first_backward(self, stack: Stack, retains_graph: bool) -> BetweenPasses:
         if len(self._passes) >= MOST_ENTRIES:
@@ -260,6 +266,7 @@ class OpenCell:
         self._runs.fetch(started)
         self.stepped[started] = weakref.ref(optimizer)
         started.last_sound, started.highest_rate = started.run.steps, None
+        started.versions = steps.versions(optimizer, self._numbers)
 
     def _plan(self, started: OpenRun, *, has_sampled: bool, is_first: bool) -> None:
         """Sets the next step that takes more than counting. The one before a sample asks for the graph."""

@@ -38,6 +38,7 @@ class OpenRun:
         self.last_sound = 0  # the last sampled step at which all was finite
         self.first_bad_loss = 0  # the step, since the last sound one
         self.highest_rate: float | None = None  # in this cell
+        self.versions: dict[int, int] = {}  # of its leaves, at its first step in this cell
         self.watcher: object = None
 
     def add_step(self, loss: Reading, rate: Reading) -> None:
@@ -111,7 +112,7 @@ class Runs:
     def _end(self, key: int | Leaves) -> None:
         """May be called at any moment, from any thread."""
         if ended := self.open.pop(key, None):
-            ended.run.identity, ended.watcher = 0, None
+            ended.run.identity, ended.watcher, ended.versions = 0, None, {}
             self._ended.append(ended)
             self._when_one_ends()
 

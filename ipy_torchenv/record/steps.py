@@ -20,6 +20,12 @@ def held_by(optimizer: torch.optim.Optimizer, numbers: LeafNumbers) -> dict[int,
     return {numbers.of(each): each for parameters, _ in groups for each in parameters if tensors.read(each, "is_leaf")}
 
 
+def versions(optimizer: torch.optim.Optimizer, numbers: LeafNumbers) -> dict[int, int]:
+    """They tell without a sync which leaves were written, as one is that only some batches use."""
+    with measuring.looking():
+        return {number: torch_private.version_of(leaf) for number, leaf in held_by(optimizer, numbers).items()}
+
+
 class StepSample:
     """Begun before the step, and finished after it."""
 

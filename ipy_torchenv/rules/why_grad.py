@@ -12,6 +12,7 @@ from ipy_torchenv.core.chain import ChainData, Link
 from ipy_torchenv.core.errors import TorchEnvError
 from ipy_torchenv.core.events import Backward, Step
 from ipy_torchenv.core.facts import Module, Optimizer, Tensor, bits_of, union
+from ipy_torchenv.core.flow import Kind
 from ipy_torchenv.core.wording import listing, quoted
 from ipy_torchenv.rules.common import freezing
 from ipy_torchenv.rules.common.evidence import Evidence, Training, names
@@ -41,6 +42,7 @@ class _Walk:
         # An adapter, or a head on a frozen backbone, is judged by the part that is meant to learn.
         self.tensors = [tensor for tensor in self._all if tensor.requires_grad] or self._all
         self.failing: list[Tensor] = []
+        self._left_out = 0  # those of which it is not known whether a backward reaches them
         self._bits = bits_of(self.tensors)
         self._loss = evidence.facts.asked[loss] if loss else None
         if loss and not isinstance(self._loss, Tensor):
@@ -48,7 +50,10 @@ class _Walk:
         self.loss_name = loss or self._name_of_own_loss()
 
     def links(self) -> Iterator[Link]:
-        yield self._requires_grad()
+        requires_grad = self._requires_grad()
+        yield requires_grad
+        if requires_grad.holds is None:
+            return
         yield self._link(
             "is a leaf",
             [tensor for tensor in self.tensors if not tensor.is_leaf],
@@ -79,8 +84,35 @@ class _Walk:
 
     @cached_property
     def _latest_steps(self) -> list[Step]:
-        """Those of the last cell with a backward that concerns it."""
-        return [step for step in self._steps if self._backwards and step.run >= self._backwards[-1].run]
+        """All since the last cell with a backward that concerns it or, without one, those of their last cell."""
+        since = max((each.run for each in self._backwards or self._steps), default=0)
+        return [step for step in self._evidence.updates if step.bits & self._bits and step.run >= since]
+
+    @cached_property
+    def _untried(self) -> int:
+        """What has been made or unfrozen since the last backward, and so has had no chance yet."""
+        if not self._backwards:
+            return 0
+        evidence, last = self._evidence, self._backwards[-1]
+        unfrozen = [each.target for each in freezing.switches(evidence) if each.on and each.call.context.run > last.run]
+        later = (value for value in evidence.flow.values if value.context.run > last.run)
+        made = [value.thing for value in later if value.declared or value.path or value.kind is Kind.INSTANCE]
+        fresh = {part for thing in (*unfrozen, *made) if thing for part in thing.within()}
+        return bits_of(tensor for tensor in self.tensors if tensor in fresh and not evidence.got_gradient(tensor))
+
+    @cached_property
+    def _between_samples(self) -> int:
+        """What training has changed, though no sampled graph led there."""
+        if not self._backwards:
+            return 0
+        loaded = union(load.bits for load in self._evidence.events("load") if load.run >= self._backwards[-1].run)
+        sampled = union(backward.surely_reached for backward in self._backwards)
+        return union(step.written for step in self._latest_steps) & self._bits & ~loaded & ~sampled
+
+    @property
+    def _leaves_grad_alone(self) -> bool:
+        """`torch.autograd.grad` does, and what is then done with its result is not followed."""
+        return bool(self._backwards) and not any(backward.accumulates for backward in self._backwards)
 
     @cached_property
     def _backwards(self) -> list[Backward]:
@@ -127,6 +159,8 @@ class _Walk:
         reason = f"frozen at {place}" if place else "frozen"
         if len(frozen) < len(self._all):
             return Link(question, True, f"{self._who(frozen)}: {reason}; the rest is judged")
+        if freezing.is_toggled(self._evidence, frozen[0]):
+            return Link(question, None, f"{reason} for now, by a loop that also unfreezes it")
         if frozen[0].is_parameter or place:
             return self._link(question, frozen, reason, "unfreeze it with `.requires_grad_(True)`")
         return self._link(
@@ -159,6 +193,8 @@ class _Walk:
                 reach |= union(step.fed or 0 for step in self._latest_steps)
                 if self._bits & ~reach and not any(step.fed for step in self._latest_steps):
                     return Link(question, None, "not seen: part of the graph was hidden")
+            if open_link := self._left_open(question, self._bits & ~reach):
+                return open_link
         elif all(tensor.has_grad for tensor in self.tensors):
             return Link(question, True, "it has a gradient")
         else:
@@ -166,6 +202,16 @@ class _Walk:
         reason = "the graph does not lead there" if reach else f"{loss} has no graph"
         fix = "use it in the forward pass, with gradients on and no `.detach()`, `.item()` or `.data` after it"
         return self._link(question, self._outside(reach), reason, fix)
+
+    def _left_open(self, question: str, unreached: int) -> Link | None:
+        """If the backward passes that were seen say nothing about these. The rest is judged without them."""
+        if not unreached or unreached & ~(self._untried | self._between_samples):
+            return None
+        who = self._who(self._outside(~unreached))
+        self._left_out = unreached
+        if unreached & self._untried:
+            return Link(question, None, f"not seen: no backward has run since {who} became trainable")
+        return Link(question, None, f"not seen: training has changed {who}, though not at a sampled step")
 
     def _gradient(self) -> Link:
         if any(tensor.is_busy for tensor in self.tensors):
@@ -178,6 +224,10 @@ class _Walk:
                 return self._link(_GRADIENT, failing, reason, fix)
         if measured := [step for step in self._latest_steps if step.fed is not None]:
             return self._gradient_at_steps(measured)
+        if self._left_out:
+            return Link(_GRADIENT, None, "not seen for all of it")
+        if self._leaves_grad_alone:
+            return Link(_GRADIENT, None, "not seen: `torch.autograd.grad` returns it, and leaves `.grad` alone")
         is_empty = all(tensor.gradient in ("none", "zero") for tensor in self.tensors)
         if is_empty and self._may_have_been_cleared():
             return Link(_GRADIENT, None, "not seen: the gradients have been cleared since the last backward")
@@ -193,12 +243,20 @@ class _Walk:
     def _gradient_at_steps(self, steps: list[Step]) -> Link:
         """What the optimizer was given counts, whatever has happened to `.grad` since."""
         unheld = set(self._outside(union(step.bits for step in steps)))
-        empty = self._outside(union(step.fed or 0 for step in steps))
-        # A gradient that is there now may have come in a step that was not sampled.
-        empty = [tensor for tensor in empty if tensor not in unheld and tensor.gradient in ("none", "zero")]
-        if empty and self._is_cleared_before(steps[-1]):
+        fed = union(step.fed or 0 for step in steps)
+        unknown = (self._left_out | self._between_samples) & ~fed
+        unfed = [tensor for tensor in self._outside(fed | unknown) if tensor not in unheld]
+        if unfed and self._backwards and not fed & self._bits and self._is_cleared_before(steps[-1]):
             reason = "it was cleared between `backward()` and the step"
-            return self._link(_GRADIENT, empty, reason, "call `zero_grad()` before `backward()`, or after the step")
+            return self._link(_GRADIENT, unfed, reason, "call `zero_grad()`, `backward()` and `step()` in this order")
+        # A gradient that is there now may have come in a step that was not sampled.
+        empty = [tensor for tensor in unfed if tensor.gradient in ("none", "zero")]
+        if empty and not self._backwards:
+            if any(step.moved & self._bits for step in steps):
+                return Link(_GRADIENT, None, "its optimizer moves it without one")
+            return self._link(_GRADIENT, empty, "no backward has come before the step", "call `backward()` on the loss")
+        if unknown and not empty:
+            return Link(_GRADIENT, None, "not seen for all of it")
         return self._zero(empty, any(step.starts_from_zero for step in steps))
 
     def _zero(self, tensors: list[Tensor], is_behind_zeros: bool) -> Link:
@@ -247,7 +305,7 @@ class _Walk:
             place = self._steps[-1].location
             return Link(_STEPS, True, f"updated at {place}" if place else "updated by hand")
         step = f"`{holders[0].name}.step()`" if holders else "a step"
-        if evidence.history.idle.issuperset(holders):
+        if evidence.history.idle.issuperset(holders) and not self._leaves_grad_alone:
             return self._link(_STEPS, self.tensors, f"{step} has not been seen to run", f"call {step} after backward")
         return Link(_STEPS, None, f"not seen: {step} may have run out of sight")
 
@@ -259,6 +317,8 @@ class _Walk:
         others = [training.name for training in beside] or [f"`{each.name}`" for each in evidence.facts.of(Optimizer)]
         if not (self._backwards or self._loss):
             return Link(_STEPS, None, "not seen: no optimizer holds it now, but a library may make its own")
+        if self._leaves_grad_alone:
+            return Link(_STEPS, None, "not seen: no optimizer holds it, but it may be updated by hand")
         reason = f"not in {listing(list(dict.fromkeys(others)))}" if others else "there is no optimizer"
         return self._link(_STEPS, outside, reason, "make the optimizer from these parameters")
 
@@ -271,7 +331,7 @@ class _Walk:
         moved = set(self._evidence.facts.leaves_in(union(step.moved for step in self._latest_steps)))
         still = [tensor for tensor, rate in rates.items() if rate == 0 and tensor not in moved]
         highest = [step.highest_rate for step in self._latest_steps if step.highest_rate is not None]
-        if highest and not any(highest):
+        if highest and not any(highest) and max(rates.values()) <= 0:  # else a warm-up has only begun
             still = self.tensors
         elif highest and max(rates.values()) <= 0:
             still = []  # a schedule has ended at zero

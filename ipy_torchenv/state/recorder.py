@@ -19,7 +19,7 @@ from ipy_torchenv import torch_private
 from ipy_torchenv.core.guard import guarded
 from ipy_torchenv.core.user_code import is_user_file
 from ipy_torchenv.record.ops import OpLog
-from ipy_torchenv.state import events, registry
+from ipy_torchenv.state import events, imports, registry
 from ipy_torchenv.state.arguments import tensors_in
 
 _ATTRIBUTES = {getattr(torch.Tensor, name).__get__: f".{name}" for name in ("data", "T", "mT")}
@@ -34,15 +34,15 @@ class Recorder(TorchFunctionMode):
         self._thread: int | None = threading.get_ident()
         self._installed = ExitStack()
         self._listening = self._installed.enter_context(ExitStack())
+        self._hidden = ExitStack()
 
     def start(self) -> None:
         self._ops.begin()
         events.listen("backward", self._before_backward, self._listening)
         events.listen("step", self._before_step, self._listening)
-        registry.patch(torch.overrides, "has_torch_function", self._unseen_by, self._installed)
-        self._installed.callback(
-            torch_private.script_as(torch.overrides.has_torch_function, "aten::has_torch_function")
-        )
+        self._installed.callback(self._hidden.close)
+        self._hide()
+        self._installed.callback(imports.when_imported("torch._dynamo", self._show_compiler_the_original))
         self._join()
 
     def stop(self) -> None:
@@ -127,6 +127,18 @@ class Recorder(TorchFunctionMode):
         """A mode cannot remove itself from within an op. This waits for the next call or return in the user's code."""
         if is_user_file(frame.f_code.co_filename) and self in torch_private.function_modes():
             self._leave()
+
+    def _hide(self) -> None:
+        registry.patch(torch.overrides, "has_torch_function", self._unseen_by, self._hidden)
+        self._hidden.callback(torch_private.script_as(torch.overrides.has_torch_function, "aten::has_torch_function"))
+
+    @guarded
+    def _show_compiler_the_original(self) -> None:
+        self._hidden.close()
+        try:
+            torch_private.freeze_compilers_builtins()
+        finally:
+            self._hide()
 
     def _unseen_by(self, has_torch_function: Callable[[Any], bool]) -> Callable[[Any], bool]:
         """The Transformer layers ask this, and under any mode leave their fast path, which gives other numbers."""

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice, takewhile
 from typing import NamedTuple, TypeVar, cast
 
 from ipy_torchenv.core import syntax
@@ -219,7 +219,12 @@ class Evidence:
         first = bisect_right(self.backwards, start, key=lambda backward: backward.order)
         end = bisect_left(self.backwards, last.order, key=lambda backward: backward.order)
         in_cell = max(first, bisect_left(self.backwards, last.run, key=lambda backward: backward.run))
-        backwards = self.backwards[in_cell:end] or self.backwards[max(first, end - 1) : end]
+        backwards = self.backwards[in_cell:end]
+        if last.has_closure:  # its backward comes after the call
+            later = takewhile(lambda backward: backward.run == last.run, islice(self.backwards, end, None))
+            backwards = [backward for backward in (*backwards, *later) if backward.loss.behind & last.bits] or backwards
+        elif not backwards:
+            backwards = self.backwards[max(first, end - 1) : end]
         return Training(last, (last.optimizer and self.value_of(last.optimizer)) or last.by, backwards)
 
     @cached_property

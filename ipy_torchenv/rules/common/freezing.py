@@ -45,6 +45,14 @@ def is_on_module(switch: Switch) -> bool:
     )
 
 
+def is_toggled(evidence: Evidence, tensor: Tensor) -> bool:
+    """Whether the loop that last froze it also unfreezes it, as a GAN's does with its critic."""
+    own = [each for each in switches(evidence) if each.concerns(tensor) and not is_on_module(each)]
+    loop = [node for node, _ in own[-1].call.context.loops[:1]] if own else []
+    in_loop = (each for each in own if [node for node, _ in each.call.context.loops[:1]] == loop)
+    return bool(loop) and {each.on for each in in_loop} >= {True, False}
+
+
 def frozen_at(evidence: Evidence, tensors: list[Tensor]) -> Location | None:
     freezes = [each for each in switches(evidence) if each.on is not True and not is_on_module(each)]
     last = next((each for each in reversed(freezes) if any(map(each.concerns, tensors[-1:]))), None)

@@ -10,7 +10,7 @@ from ipy_torchenv.core.failures import Failure
 from ipy_torchenv.core.findings import Location
 from ipy_torchenv.core.flow import Binding, Kind, Value
 from ipy_torchenv.rules.common import searches
-from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence
+from ipy_torchenv.rules.common.evidence import Diagnosis, Evidence, names
 from ipy_torchenv.rules.common.shared_graph import is_intermediate
 
 SUMMARY = "a tensor that should be trained is the result of an op, not a leaf"
@@ -180,7 +180,9 @@ def _rebound_after_step(evidence: Evidence) -> Iterator[Diagnosis]:
                 (each.name, each.context.function) == (binding.name, binding.context.function) for each in old.bindings
             )
             in_the_loop = binding.context.loops[:1] == steps[0].context.loops[:1]
-            if same_variable and in_the_loop and not any(step.by.order > new.order for step in evidence.steps):
+            is_made_again = any(step.by.order > new.order for step in evidence.steps)
+            was_put_in = training.optimizer and binding.name in names(training.optimizer.parameters)
+            if same_variable and in_the_loop and not (is_made_again or was_put_in):
                 error = evidence.raised(Failure.NO_GRAPH, Failure.SECOND_BACKWARD, Failure.OVERWRITTEN)
                 yield Diagnosis(
                     "error" if error else "warning",

@@ -89,7 +89,9 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 
 def _first_spoilt(evidence: Evidence) -> Spoilt | None:
     current = set(evidence.current_backwards)
-    steps = (training.step for training in evidence.trainings if not current.isdisjoint(training.backwards))
+    steps = [training.step for training in evidence.trainings if not current.isdisjoint(training.backwards)]
+    # Of the models that are gone only the last counts: a sweep is expected to lose some on its way.
+    steps = [step for step in steps if step.bits & evidence.facts.live or step is steps[-1]]
     return min((step.spoilt for step in steps if step.spoilt), key=lambda spoilt: spoilt.latest, default=None)
 
 

@@ -134,7 +134,9 @@ def _clear_within_accumulation(step: Step, turns: list[_Turn]) -> Event | None:
     # And not, say, the critic's backward in a GAN.
     feeding = {before.event.call.site for before, after in pairwise(turns) if after.role == "step"}
     stretches = [[turn for turn in turns if turn.role != "step"]] if step.is_optional else _stretches(turns)
-    clears = [clear for stretch in stretches if (clear := _clear_between_repeats(stretch, feeding))]
+    # With two backward passes right before the step, the clear has only dropped what an epoch had left over.
+    lone = (stretch for stretch in stretches if [turn.role for turn in stretch[-2:]] != ["backward", "backward"])
+    clears = [clear for stretch in lone if (clear := _clear_between_repeats(stretch, feeding))]
     return clears[0] if 2 * len(clears) > len(stretches) else None  # and not a batch that is skipped now and then
 
 
