@@ -130,6 +130,13 @@ for n in range(40):
     if n % 4 == 3:
         {UPDATE.format("        ")}
         model.zero_grad()""",
+    "accumulated by hand, in a way that the source does not show": f"""
+weights = list(model.parameters())
+for n in range(40):
+    {LOSS}; {BACKWARD}
+    if n % 2:
+        with torch.no_grad(): torch._foreach_add_(weights, [p.grad for p in weights], alpha=-0.01)
+        model.zero_grad()""",
     "updated by hand once an epoch": f"""
 for epoch in range(5):
     model.zero_grad()
@@ -164,6 +171,11 @@ for rate in 1e6, 0.01:
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)); opt = torch.optim.SGD(model.parameters(), rate)
     before = [each.detach().clone() for each in model.parameters()]
     for n in range(30): {"; ".join(SOUND)}""",
+    "a sweep in which the last model diverged": """
+def fit(net, rate):
+    own = torch.optim.SGD(net.parameters(), rate)
+    for n in range(30): own.zero_grad(); F.mse_loss(net(x), y).backward(); own.step()
+fit(model, 0.01); fit(nn.Linear(4, 1), 1e6)""",
     "frozen and unfrozen in each pass": f"""
 for n in range(5):
     model.requires_grad_(True); {"; ".join(SOUND)}

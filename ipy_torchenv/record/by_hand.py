@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
-from ipy_torchenv.core.logged import NO_LEAVES, GraphFigures, Leaves, Logged, LoggedBackward, LoggedStep, Sample
+from ipy_torchenv.core.logged import GAP, NO_LEAVES, GraphFigures, Leaves, Logged, LoggedBackward, LoggedStep, Sample
 from ipy_torchenv.probe.numbers import Reading
 from ipy_torchenv.record import measuring
 from ipy_torchenv.record.leaves import LeafNumbers
@@ -22,6 +23,7 @@ class BetweenPasses:
         self.run: OpenRun | None = None  # once an update has been seen, each backward counts as a step
         self.update: LoggedStep | None = None
         self.carried: Leaves | None = None  # had a gradient left after a step; None if that has not been seen
+        self.accumulates = False  # two passes have had no update between them
         self._runs, self._numbers = runs, numbers
         self._weights: WeightsBefore | None = None
         self._gradients: measuring.Gradients | None = None
@@ -43,6 +45,8 @@ class BetweenPasses:
         update = weights and not any(each.kind == "load" for each in since) and weights.update(unoptimised)
         if update and update.moved:
             self._note_update(update, self._numbers.shared(unoptimised))
+        elif update:
+            self.accumulates = True
         if (update and update.moved) or any(each.kind == "step" for each in since):
             self._note_clear(leaves, since)
 
@@ -75,14 +79,15 @@ def filled_in(order: Sequence[Logged], passes: dict[Logged, BetweenPasses]) -> I
     """The order with what was done by hand: an update after its backward, a clear before the next."""
     clears = {backward: between.clear_by_hand() for backward, between in passes.items()}
     has_stepped = is_cleared = False
-    for entry in order:
+    for entry, following in zip_longest(order, order[1:]):
         between, clear = passes.get(entry), clears.get(entry)
         if clear and has_stepped and (clear.kind == "clear" or not is_cleared):
             yield clear
         yield entry
-        if between and between.update:
-            between.update.times = entry.times
-            yield between.update
+        update = between.update if between and not (between.accumulates and following in (entry, GAP)) else None
+        if update:
+            update.times = entry.times
+            yield update
         if between or entry.kind == "step":
-            has_stepped, is_cleared = not between or between.update is not None, False
+            has_stepped, is_cleared = not between or update is not None, False
         is_cleared |= entry.kind == "clear"

@@ -80,7 +80,7 @@ def _snapshots(evidence: Evidence) -> Iterator[_Kept]:
             yield _Kept(holder.label, holder, alias, binding.site, binding.order, holder.thing, loop)
         elif alias and alias.order < binding.order:  # and not put into it later
             yield _Kept(binding.name, value, alias, binding.site, binding.order, _live(evidence, binding))
-        elif value.is_module and syntax.assigns_a_name(binding.site) and _is_chosen(binding.context):
+        elif value.is_module and syntax.assigns_a_name(binding.site) and _is_chosen(binding.context, value):
             yield _Kept(binding.name, value, value, binding.site, binding.order, value.thing)
     for append in evidence.flow.appends:
         is_weight = bool(append.item.declared) or (
@@ -121,9 +121,10 @@ def _is_keyed_by_loop(binding: Binding) -> bool:
     return bool(loops) and binding.name.endswith(f"[{syntax.loop_variable(loops[0][0])}]")
 
 
-def _is_chosen(context: Context) -> bool:
-    """As in `if accuracy > best:` in a loop over epochs."""
-    return bool(context.loops) and context.conditional and context.function != "__init__"
+def _is_chosen(context: Context, model: Value) -> bool:
+    """As in `if accuracy > best:` in a loop over epochs, and not in one that makes a new model each time."""
+    outlives_the_pass = bool(context.loops) and context.loops[-1] not in model.context.loops
+    return outlives_the_pass and context.conditional and context.function != "__init__"
 
 
 def _alias_in(value: Value) -> Value | None:

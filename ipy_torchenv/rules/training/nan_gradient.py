@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ipy_torchenv.core import layers, syntax, vocabulary
-from ipy_torchenv.core.events import Origin, Spoilt
+from ipy_torchenv.core.events import Origin, Spoilt, Step
 from ipy_torchenv.core.facts import Tensor, bits_of, union
 from ipy_torchenv.core.failures import Failure
 from ipy_torchenv.core.findings import Location
@@ -88,11 +88,22 @@ def diagnose(evidence: Evidence) -> Iterator[Diagnosis]:
 
 
 def _first_spoilt(evidence: Evidence) -> Spoilt | None:
+    steps = _latest_steps(evidence)
+    counted = [step for step in steps if step.bits & evidence.facts.live]
+    counted += [] if _has_lost_its_last_model(evidence) else steps[-1:]
+    return min((step.spoilt for step in counted if step.spoilt), key=lambda spoilt: spoilt.latest, default=None)
+
+
+def _latest_steps(evidence: Evidence) -> list[Step]:
     current = set(evidence.current_backwards)
-    steps = [training.step for training in evidence.trainings if not current.isdisjoint(training.backwards)]
-    # Of the models that are gone only the last counts: a sweep is expected to lose some on its way.
-    steps = [step for step in steps if step.bits & evidence.facts.live or step is steps[-1]]
-    return min((step.spoilt for step in steps if step.spoilt), key=lambda spoilt: spoilt.latest, default=None)
+    return [training.step for training in evidence.trainings if not current.isdisjoint(training.backwards)]
+
+
+def _has_lost_its_last_model(evidence: Evidence) -> bool:
+    """While it has kept another. A sweep is expected to have some diverge."""
+    steps = _latest_steps(evidence)
+    is_live = [bool(step.bits & evidence.facts.live) for step in steps if step.run == steps[-1].run]
+    return any(is_live) and not is_live[-1]
 
 
 def _in_leaves(evidence: Evidence, first: Spoilt | None) -> _Symptom | None:
@@ -138,7 +149,7 @@ def _ever_reached(evidence: Evidence) -> int:
 
 def _in_a_loss(evidence: Evidence) -> _Symptom | None:
     """Its gradients may be finite all the same, as those of the logarithm of a negative number are."""
-    for backward in evidence.current_backwards:
+    for backward in () if _has_lost_its_last_model(evidence) else evidence.current_backwards:
         if backward.last_loss is not None and not math.isfinite(backward.last_loss) and not backward.is_scaled:
             tensor = backward.loss.thing if isinstance(backward.loss.thing, Tensor) else None
             state = "nan" if math.isnan(backward.last_loss) else "inf"
