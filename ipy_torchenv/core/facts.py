@@ -121,11 +121,15 @@ class Tensor(Thing):
     retains_grad: bool = False
     place: int = -1  # of a trainable leaf, in the sets that are held as integers
     graph: Graph | None = None
-    # Read only for a check.
-    memory: tuple[int, int] | None = None  # the identity and size of its storage
-    is_inference: bool = False
-    values: str = ""  # "nan", "inf", "zero" or "finite"; empty if they were not read
-    gradient: str = ""  # the same, or "none"
+
+    def __init__(self, type_name: str, identity: int = 0) -> None:
+        super().__init__(type_name, identity)
+        # Read only for a check. Added later, they would give each fact a dict of its own, of 800 bytes.
+        self.memory: tuple[int, int] | None = None  # the identity and size of its storage
+        self.is_inference = False
+        self.values = ""  # "nan", "inf", "zero" or "finite"; empty if they were not read
+        self.gradient = ""  # the same, or "none"
+        self.flags = _NONE
 
     @property
     def bit(self) -> int:
