@@ -257,7 +257,8 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    """Past a subclass's `__getattribute__`."""
+    return 0 if TENSOR_BASE.is_inference(tensor) else int(vars(TENSOR_BASE)["_version"].__get__(tensor))
 
 
 def carry_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
